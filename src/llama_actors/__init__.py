@@ -1,0 +1,1 @@
+"""An asyncio and trio actor runtime for concurrent llama.cpp generation."""

@@ -1,0 +1,54 @@
+"""Every failure that is not a bad argument. Those raise `ValueError` or `TypeError`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llama_actors.replies import Reply
+
+
+class LlamaError(Exception):
+    """The base of this package's errors."""
+
+    reply: Reply | None = None
+    """What the request had produced when it failed, if it got as far as being accepted."""
+
+
+class LoadError(LlamaError):
+    """A model could not be found, converted or loaded."""
+
+
+class ContextOverflow(LlamaError):
+    """A prompt leaves no room for a reply."""
+
+    def __init__(self, prompt_tokens: int, context_size: int) -> None:
+        super().__init__(prompt_tokens, context_size)
+        self.prompt_tokens = prompt_tokens
+        self.context_size = context_size
+
+    def __str__(self) -> str:
+        return (
+            f"the prompt has {self.prompt_tokens} tokens, and the context holds {self.context_size} "
+            "including the reply; shorten the prompt or raise context_size"
+        )
+
+
+class Overloaded(LlamaError):
+    """A bounded queue is full. Nothing was done, so the call can be made again."""
+
+
+class InvalidOutput(LlamaError):
+    """The model produced something that cannot be used."""
+
+
+class ActorCrashed(LlamaError):
+    """The actor crashed on this call. Its supervisor deals with the actor; the call is not retried."""
+
+
+class ActorStopped(LlamaError):
+    """The actor has stopped for good: it was closed, or its supervisor gave up."""
+
+
+class TooManyRestarts(LlamaError):
+    """A supervisor spent its restart budget and gave up. The last crash is the `__cause__`."""
