@@ -1,0 +1,25 @@
+"""Actors and OTP-style supervisors for asyncio and trio. Nothing here knows of llama.cpp."""
+
+from llama_actors.actors.actor import Actor, ActorRef, ActorSpec
+from llama_actors.actors.child import Child, Incarnation, Spec
+from llama_actors.actors.mailbox import Mailbox
+from llama_actors.actors.nesting import Supervised, SupervisorSpec
+from llama_actors.actors.policy import Restart, Strategy
+from llama_actors.actors.supervisor import ChildStatus, Supervisor, open_supervisor
+
+__all__ = [
+    "Actor",
+    "ActorRef",
+    "ActorSpec",
+    "Child",
+    "ChildStatus",
+    "Incarnation",
+    "Mailbox",
+    "Restart",
+    "Spec",
+    "Strategy",
+    "Supervised",
+    "Supervisor",
+    "SupervisorSpec",
+    "open_supervisor",
+]

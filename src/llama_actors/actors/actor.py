@@ -1,0 +1,186 @@
+"""Actors for applications: an object that is given one message at a time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Generic, TypeVar
+
+import anyio
+
+from llama_actors.actors.child import Child, Incarnation
+from llama_actors.actors.failures import afresh, caused_by
+from llama_actors.actors.mailbox import Mailbox, check_size
+from llama_actors.actors.tasks import Signal
+from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError
+
+Message = TypeVar("Message")
+Answer = TypeVar("Answer")
+
+# A context variable, unlike a task's identity, follows an actor into `gather` and `wait_for`.
+_current_turn: ContextVar[object] = ContextVar("llama_actors.turn")
+
+
+class Actor(ABC, Generic[Message, Answer]):
+    """Subclass this, and start it with an `ActorSpec`. Each restart gets a new instance."""
+
+    ref: ActorRef[Message, Answer]
+    """This actor's own handle, from `on_start` onwards."""
+
+    _exiting = False
+
+    @abstractmethod
+    async def receive(self, message: Message) -> Answer:
+        """Handle one message. What it returns answers an `ask`; what it raises crashes the actor."""
+
+    async def on_start(self) -> None:
+        """Prepare, before the first message."""
+
+    async def on_stop(self) -> None:
+        """Clean up, shielded from cancellation, however the actor ends once `on_start` has returned."""
+
+    def exit(self) -> None:
+        """From `receive` or `on_start`: exit normally when it returns."""
+        self._exiting = True
+
+
+@dataclass(frozen=True)
+class ActorSpec(Generic[Message, Answer]):
+    """Runs what `factory` makes. The `Actor` subclass itself will often do as the factory."""
+
+    factory: Callable[[], Actor[Message, Answer]]
+    _: KW_ONLY
+    mailbox_size: int = 64
+
+    def __post_init__(self) -> None:
+        check_size(self.mailbox_size)
+
+    def build(self) -> Child[ActorRef[Message, Answer]]:
+        return _ActorChild(self)
+
+
+class ActorRef(Generic[Message, Answer]):
+    """The handle of an actor. It survives restarts, and raises `ActorStopped` after the last."""
+
+    __slots__ = ("_child",)
+
+    def __init__(self, child: _ActorChild[Message, Answer]) -> None:
+        self._child = child
+
+    async def tell(self, message: Message) -> None:
+        """Queue a message, waiting for room. An actor telling itself gets `Overloaded` instead."""
+        if self._child.is_calling():
+            self.tell_nowait(message)
+        else:
+            await self._child.mailbox.put(_Letter(message))
+
+    def tell_nowait(self, message: Message) -> None:
+        """Queue a message, or raise `Overloaded`."""
+        self._child.mailbox.put_nowait(_Letter(message))
+
+    async def ask(self, message: Message) -> Answer:
+        """Queue a message and return its answer, or raise `ActorCrashed` if it crashes the actor.
+
+        Cancelling the call withdraws a message that is still queued. One being handled runs on.
+        """
+        if self._child.is_calling():
+            raise RuntimeError("an actor cannot ask itself, as it would wait for ever; use tell")
+        letter: _Letter[Message, Answer] = _Letter(message)
+        await self._child.mailbox.put(letter)
+        try:
+            return await letter.wait()
+        finally:
+            if not letter.done:
+                self._child.mailbox.discard(letter)
+
+
+class _Letter(Generic[Message, Answer]):
+    """A message and its outcome. The first outcome stands."""
+
+    __slots__ = ("_answer", "_changed", "_error", "done", "message")
+
+    def __init__(self, message: Message) -> None:
+        self.message = message
+        self.done = False
+        self._error: LlamaError | None = None
+        self._changed = Signal()
+
+    def answer(self, answer: Answer) -> None:
+        self._answer = answer
+        self.done = True
+        self._changed.notify()
+
+    def fail(self, error: LlamaError) -> None:
+        if not self.done:
+            self._error = error
+            self.done = True
+            self._changed.notify()
+
+    async def wait(self) -> Answer:
+        while not self.done:
+            await self._changed.wait()
+        if self._error is not None:
+            raise self._error
+        return self._answer
+
+
+class _ActorChild(Child[ActorRef[Message, Answer]]):
+    """Keeps the mailbox, so that queued messages outlive each instance of the actor."""
+
+    def __init__(self, spec: ActorSpec[Message, Answer]) -> None:
+        self.name = getattr(spec.factory, "__name__", "actor")
+        self.handle = ActorRef(self)
+        self.mailbox: Mailbox[_Letter[Message, Answer]] = Mailbox(spec.mailbox_size)
+        self._factory = spec.factory
+        self._letter: _Letter[Message, Answer] | None = None
+        self._turn: object = None
+
+    def is_calling(self) -> bool:
+        """Whether the running code is part of what this actor is busy with."""
+        return self._turn is not None and _current_turn.get(None) is self._turn
+
+    async def run(self, incarnation: Incarnation) -> None:
+        actor = self._factory()
+        actor.ref = self.handle
+        with self._taking_turn():
+            await actor.on_start()
+        try:
+            incarnation.started()
+            while not actor._exiting:
+                await self._serve_one(actor)
+        finally:
+            with anyio.CancelScope(shield=True), self._taking_turn():
+                await actor.on_stop()
+
+    def closed(self, reason: ActorStopped) -> None:
+        for letter in [self._letter, *self.mailbox.close(reason)]:
+            if letter is not None:
+                letter.fail(afresh(reason))
+
+    async def _serve_one(self, actor: Actor[Message, Answer]) -> None:
+        try:
+            letter = self._letter = await self.mailbox.get()
+        except ActorStopped:
+            await anyio.sleep_forever()  # The supervisor says when it is this actor's turn to stop.
+        try:
+            with self._taking_turn():
+                letter.answer(await actor.receive(letter.message))
+        except BaseException as error:
+            what = "crashed on" if isinstance(error, Exception) else "was interrupted during"
+            letter.fail(caused_by(error, ActorCrashed(f"{self.name} {what} this message")))
+            raise
+        finally:
+            self._letter = None
+
+    @contextmanager
+    def _taking_turn(self) -> Iterator[None]:
+        self._turn = object()
+        token = _current_turn.set(self._turn)
+        try:
+            yield
+        finally:
+            _current_turn.reset(token)
+            self._turn = None

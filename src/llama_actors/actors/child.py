@@ -1,0 +1,80 @@
+"""The contract between a supervisor and whatever it runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Generic, Protocol, TypeVar
+
+from llama_actors.errors import ActorStopped
+
+Handle = TypeVar("Handle")
+
+
+class Incarnation:
+    """One run of a child, and its way of speaking to the supervisor."""
+
+    __slots__ = ("_on_started", "_refunded", "number")
+
+    def __init__(self, number: int, on_started: Callable[["Incarnation"], None]) -> None:
+        self.number = number
+        """How many runs came before this one."""
+        self._on_started = on_started
+        self._refunded = 0
+
+    def started(self) -> None:
+        """Report that the child is ready. Until then, any exit is a failed start."""
+        self._on_started(self)
+
+    def refund(self, restarts: int) -> None:
+        """Give back this child's most recent restarts, counting the crash under way as the first.
+
+        Call it before raising, when the fault was a request's and that request is now gone.
+        """
+        if restarts < 0:
+            raise ValueError(f"restarts must be 0 or more, not {restarts}")
+        self._refunded += restarts
+
+
+class Child(ABC, Generic[Handle]):
+    """What a supervisor runs. One object lives across restarts, and `run` is called for each."""
+
+    handle: Handle
+    """What `Supervisor.start` returns and `Supervisor.stop` takes. Read after the first start."""
+
+    name: str = "child"
+    """The name in logs, unless `Supervisor.start` is given another."""
+
+    budget: tuple[int, float] | None = None
+    """A `(max_restarts, period)` to spend instead of the supervisor's.
+
+    When it is gone, only this child is given up.
+    """
+
+    @abstractmethod
+    async def run(self, incarnation: Incarnation) -> None:
+        """Start up, call `incarnation.started()`, and serve.
+
+        Returning is a normal exit and raising is a crash. Cancellation is the order to stop; the
+        supervisor waits for any clean-up that is shielded from it.
+        """
+
+    def lifespan(self) -> AbstractAsyncContextManager[None]:
+        """Hold what outlives restarts, task groups and supervisors included.
+
+        It is entered before the first run and left, uncancelled, after the last run and `closed`.
+        It is never entered again, so if it fails in between, the child stops for good.
+        """
+        return nullcontext()
+
+    def closed(self, reason: ActorStopped) -> None:
+        """Fail whoever waits on the handle, because no run will ever serve them.
+
+        Called exactly once, before a run in progress is cancelled. `reason.__cause__` is the
+        failure behind it, or `None` after an orderly stop.
+        """
+
+
+class Spec(Protocol[Handle]):
+    """A recipe for a child. It can be started any number of times."""
+
+    def build(self) -> Child[Handle]: ...

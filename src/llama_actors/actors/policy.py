@@ -1,0 +1,121 @@
+"""Every decision about restarts, with no I/O and no clock."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar
+
+Restart = Literal["permanent", "transient", "temporary"]
+Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
+Exit = Literal["returned", "crashed", "interrupted"]  # Interrupted: stopped for another's restart.
+
+Sibling = TypeVar("Sibling")
+
+
+class Reach(NamedTuple):
+    """Which siblings are restarted with a child, by when they were started."""
+
+    earlier: bool
+    later: bool
+
+    def around(self, child: Sibling, children: Sequence[Sibling]) -> Sequence[Sibling]:
+        position = children.index(child)
+        return children[0 if self.earlier else position : None if self.later else position + 1]
+
+
+class Backoff(NamedTuple):
+    """A delay that starts at nothing, and then doubles up to a limit."""
+
+    shortest_seconds: float
+    longest_seconds: float
+
+    def seconds(self, setbacks: int) -> float:
+        if setbacks < 1:
+            return 0.0
+        return min(self.shortest_seconds * 2.0 ** min(setbacks - 1, 32), self.longest_seconds)
+
+
+RESTARTED_AFTER: dict[Restart, set[Exit]] = {
+    "permanent": {"returned", "crashed", "interrupted"},
+    "transient": {"crashed", "interrupted"},
+    "temporary": set(),
+}
+
+REACH: dict[Strategy, Reach] = {
+    "one_for_one": Reach(earlier=False, later=False),
+    "rest_for_one": Reach(earlier=False, later=True),
+    "one_for_all": Reach(earlier=True, later=True),
+}
+
+# A child that got as far as starting will probably do so again, and its callers are waiting: the
+# delay only keeps it from spinning. One that cannot start needs time for the world to change.
+BACKOFF_AFTER_RUNNING = Backoff(0.001, 0.02)
+BACKOFF_AFTER_FAILED_START = Backoff(0.05, 1.0)
+
+# Slow failures never fill a sliding window, so starts that fail in a row are also counted on their
+# own: against `max_restarts`, and against this when the budget is generous.
+MOST_FAILED_STARTS = 10
+
+
+def check_restart(restart: Restart) -> None:
+    if restart not in RESTARTED_AFTER:
+        raise ValueError(f"restart must be one of {', '.join(RESTARTED_AFTER)}, not {restart!r}")
+
+
+def check_strategy(strategy: Strategy) -> None:
+    if strategy not in REACH:
+        raise ValueError(f"strategy must be one of {', '.join(REACH)}, not {strategy!r}")
+
+
+def check_budget(max_restarts: int, period: float) -> None:
+    if not max_restarts >= 0:
+        raise ValueError(f"max_restarts must be 0 or more, not {max_restarts!r}")
+    if not period > 0:
+        raise ValueError(f"period must be more than 0 seconds, not {period!r}")
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """One child's recent troubles."""
+
+    streak: int = 0
+    """Restarts that each came within a period of the one before."""
+    failed_starts: int = 0
+    last_exit: float = 0.0
+
+
+class Budget:
+    """At most `max_restarts` restarts in any `period` seconds."""
+
+    def __init__(self, max_restarts: int, period: float) -> None:
+        self.max_restarts = max_restarts
+        self.period = period
+        self._window: deque[tuple[float, Record]] = deque()
+
+    def spend(self, record: Record, now: float, *, started: bool, refund: int = 0) -> float | None:
+        """Count one restart. Return the seconds to wait before it, or `None` to give up."""
+        while self._window and now - self._window[0][0] > self.period:
+            self._window.popleft()
+        if now - record.last_exit > self.period:
+            record.streak = 0
+
+        self._window.append((now, record))
+        record.last_exit = now
+        record.streak += 1
+        record.failed_starts = 0 if started else record.failed_starts + 1
+        if refund:
+            self._refund(record, refund)
+
+        if len(self._window) > self.max_restarts:
+            return None
+        if started:
+            return BACKOFF_AFTER_RUNNING.seconds(record.streak - 1)
+        if record.failed_starts >= min(self.max_restarts, MOST_FAILED_STARTS):
+            return None
+        return BACKOFF_AFTER_FAILED_START.seconds(record.failed_starts)
+
+    def _refund(self, record: Record, restarts: int) -> None:
+        own = [position for position, (_, spender) in enumerate(self._window) if spender is record]
+        for position in reversed(own[-restarts:]):
+            del self._window[position]
+        record.streak = max(record.streak - restarts, 0)
