@@ -1,0 +1,134 @@
+#include "core/context.hpp"
+
+#include "bindings/bindings.hpp"
+
+namespace llama_actors {
+
+using namespace py::literals;
+
+namespace {
+
+// Keeps a Python buffer alive, and in place, while its bytes are read without the GIL.
+class Borrowed {
+public:
+    explicit Borrowed(const py::buffer& buffer) : info_(buffer.request()) {
+        require(info_.ndim == 1 && info_.itemsize == 1 && info_.strides[0] == 1,
+                "state must be contiguous bytes");
+    }
+    std::string_view bytes() const {
+        return {static_cast<const char*>(info_.ptr), static_cast<size_t>(info_.size)};
+    }
+
+private:
+    py::buffer_info info_;
+};
+
+auto saver(Extent extent) {
+    return [extent](Context& context, int sequence) {
+        return py::memoryview(py::cast(without_gil([&] { return context.save(sequence, extent); })));
+    };
+}
+
+void bind_parameters(py::module_& module) {
+    using C = ContextParameters;
+    py::class_<C>(module, "ContextParameters")
+        .def(py::init())
+        .def_readwrite("cache_size", &C::cache_size)
+        .def_readwrite("batch_size", &C::batch_size)
+        .def_readwrite("sequences", &C::sequences)
+        .def_readwrite("draft_tokens", &C::draft_tokens)
+        .def_readwrite("threads", &C::threads)
+        .def_readwrite("key_type", &C::key_type)
+        .def_readwrite("value_type", &C::value_type)
+        .def_readwrite("flash_attention", &C::flash_attention)
+        .def_readwrite("rope_scaling", &C::rope_scaling)
+        .def_readwrite("rope_factor", &C::rope_factor)
+        .def_readwrite("rope_base", &C::rope_base)
+        .def_readwrite("rope_original_context", &C::rope_original_context)
+        .def_readwrite("adapters", &C::adapters);
+
+    const SamplerParameters defaults;
+    py::class_<SamplerParameters>(module, "SamplerParameters")
+        .def(py::init<float, int, float, float, float, float, float, int, uint64_t,
+                      decltype(defaults.logit_bias), std::optional<int>>(),
+             py::kw_only(), "temperature"_a = defaults.temperature, "top_k"_a = defaults.top_k,
+             "top_p"_a = defaults.top_p, "min_p"_a = defaults.min_p,
+             "repeat_penalty"_a = defaults.repeat_penalty, "presence_penalty"_a = defaults.presence_penalty,
+             "frequency_penalty"_a = defaults.frequency_penalty, "penalty_window"_a = defaults.penalty_window,
+             "seed"_a = defaults.seed, "logit_bias"_a = defaults.logit_bias,
+             "logprobs"_a = defaults.logprobs);
+}
+
+py::tuple run(Context& context, std::vector<std::tuple<int, std::vector<Token>, int>> items) {
+    std::vector<Entry> entries;
+    for (auto& [sequence, tokens, samples] : items) entries.push_back({sequence, std::move(tokens), samples});
+    const auto [outcome, results] = without_gil([&] { return context.run(entries); });
+    py::list lists;
+    for (const std::vector<Sample>& samples : results) {
+        py::list list;
+        for (const Sample& sample : samples)
+            list.append(py::make_tuple(sample.token, sample.logprob, sample.alternatives));
+        lists.append(list);
+    }
+    return py::make_tuple(outcome == Outcome::done   ? "done"
+                          : outcome == Outcome::full ? "full"
+                                                     : "interrupted",
+                          lists);
+}
+
+}  // namespace
+
+void bind_context(py::module_& module) {
+    bind_parameters(module);
+
+    py::class_<State>(module, "_State", py::buffer_protocol()).def_buffer([](const State& state) {
+        return py::buffer_info(reinterpret_cast<const uint8_t*>(state.bytes().data()),
+                               std::ssize(state.bytes()));
+    });
+
+    py::class_<Context>(module, "Context", py::release_gil_before_calling_cpp_dtor())
+        .def(py::init(
+                 [](std::shared_ptr<Model> model, ContextParameters parameters, std::shared_ptr<Model> head) {
+                     return without_gil([&] { return std::make_unique<Context>(model, parameters, head); });
+                 }),
+             "model"_a, "parameters"_a, "head"_a = nullptr)
+        .def_property_readonly("rewindable", &Context::rewindable)
+        .def_property_readonly("max_drafts", &Context::max_drafts)
+        .def_property_readonly("fingerprint", &Context::fingerprint)
+        .def("set_interrupted", &Context::set_interrupted, "value"_a)
+        .def("start_sampling", &Context::start_sampling, "sequence"_a, "parameters"_a, "history"_a,
+             "produced"_a)
+        .def(
+            "draft",
+            [](Context& context, const std::vector<std::tuple<int, Token, int>>& items) {
+                std::vector<DraftRequest> requests;
+                for (const auto& [sequence, pending, count] : items)
+                    requests.push_back({sequence, pending, count});
+                return context.draft(requests);
+            },
+            "requests"_a, WithoutGil())
+        .def("run", run, "entries"_a)
+        .def("commit", &Context::commit, "dropped"_a, WithoutGil())
+        .def(
+            "rewind",
+            [](Context& context, int sequence, int length, const std::optional<py::buffer>& checkpoint) {
+                const std::optional<Borrowed> borrowed(checkpoint);
+                without_gil([&] {
+                    context.rewind(sequence, length,
+                                   borrowed ? std::optional(borrowed->bytes()) : std::nullopt);
+                });
+            },
+            "sequence"_a, "length"_a, "checkpoint"_a = py::none())
+        .def("copy", &Context::copy, "source"_a, "target"_a, WithoutGil())
+        .def("save", saver(Extent::whole), "sequence"_a)
+        .def("checkpoint", saver(Extent::partial), "sequence"_a)
+        .def(
+            "restore",
+            [](Context& context, int sequence, const py::buffer& state) {
+                const Borrowed borrowed(state);
+                without_gil([&] { context.restore(sequence, borrowed.bytes()); });
+            },
+            "sequence"_a, "state"_a);
+}
+
+}  // namespace llama_actors

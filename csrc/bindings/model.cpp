@@ -1,0 +1,100 @@
+#include "core/model.hpp"
+
+#include "bindings/bindings.hpp"
+
+namespace llama_actors {
+
+using namespace py::literals;
+
+namespace {
+
+// A property that one of llama.cpp's getters reads from the model.
+template <typename Value>
+auto fact(Value (*getter)(const llama_model*)) {
+    return [getter](const Model& model) { return getter(model.get()); };
+}
+
+template <typename Value>
+auto fact(Value (*getter)(const llama_vocab*)) {
+    return [getter](const Model& model) { return getter(model.vocabulary()); };
+}
+
+}  // namespace
+
+void bind_model(py::module_& module) {
+    module.def(
+        "tensor_names",
+        [](const std::string& path) {
+            py::list names;
+            for (const std::string& name : without_gil([&] { return tensor_names(path); }))
+                names.append(lenient_text(name));
+            return names;
+        },
+        "path"_a);
+
+    py::class_<LoadMonitor>(module, "LoadMonitor")
+        .def(py::init())
+        .def_property_readonly("fraction", [](const LoadMonitor& monitor) { return monitor.fraction.load(); })
+        .def("cancel", [](LoadMonitor& monitor) { monitor.cancelled = true; });
+
+    const ModelParameters defaults;
+    py::class_<Model, std::shared_ptr<Model>>(module, "Model", py::release_gil_before_calling_cpp_dtor())
+        .def(py::init([](const std::string& path, bool vocabulary_only, bool load_mtp, int gpu_layers,
+                         std::string split_mode, int main_gpu, std::vector<float> tensor_split,
+                         LoadMonitor* monitor) {
+                 const ModelParameters parameters{vocabulary_only, load_mtp, gpu_layers,
+                                                  split_mode,      main_gpu, tensor_split};
+                 return without_gil([&] { return std::make_shared<Model>(path, parameters, monitor); });
+             }),
+             "path"_a, py::kw_only(), "vocabulary_only"_a = defaults.vocabulary_only,
+             "load_mtp"_a = defaults.load_mtp, "gpu_layers"_a = defaults.gpu_layers,
+             "split_mode"_a = defaults.split_mode, "main_gpu"_a = defaults.main_gpu,
+             "tensor_split"_a = defaults.tensor_split, "monitor"_a = nullptr)
+        .def_property_readonly("vocabulary_size", &Model::vocabulary_size)
+        .def_property_readonly("parameters", fact(llama_model_n_params))
+        .def_property_readonly("size_bytes", fact(llama_model_size))
+        .def_property_readonly("trained_context", fact(llama_model_n_ctx_train))
+        .def_property_readonly("sliding_window", fact(llama_model_n_swa))
+        .def_property_readonly("bos", fact(llama_vocab_bos))
+        .def_property_readonly("eos", fact(llama_vocab_eos))
+        .def_property_readonly("adds_bos", fact(llama_vocab_get_add_bos))
+        .def("metadata",
+             [](const Model& model) {
+                 py::dict values;
+                 for (const auto& [key, value] : without_gil([&] { return model.metadata(); })) {
+                     values[lenient_text(key)] = lenient_text(value);
+                 }
+                 return values;
+             })
+        .def(
+            "control_tokens",
+            [](const Model& model) {
+                return model.tokens_with(LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN);
+            },
+            WithoutGil())
+        .def(
+            "user_defined_tokens",
+            [](const Model& model) { return model.tokens_with(LLAMA_TOKEN_ATTR_USER_DEFINED); }, WithoutGil())
+        .def("end_tokens", &Model::end_tokens, WithoutGil())
+        .def(
+            "tokenize",
+            [](const Model& model, const py::str& text, bool special) {
+                const std::string bytes = text;  // Only valid UTF-8 gets this far.
+                return without_gil([&] { return model.tokenize(bytes, special); });
+            },
+            "text"_a, "special"_a)
+        .def(
+            "detokenize",
+            [](const Model& model, const std::vector<Token>& tokens, bool special) {
+                return lenient_text(without_gil([&] { return model.detokenize(tokens, special); }));
+            },
+            "tokens"_a, "special"_a)
+        .def(
+            "piece",
+            [](const Model& model, Token token, bool special) {
+                return py::bytes(model.piece(token, special));
+            },
+            "token"_a, "special"_a);
+}
+
+}  // namespace llama_actors

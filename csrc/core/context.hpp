@@ -1,0 +1,92 @@
+// Numbered sequences that share one KV cache. A sequence's state is the target's memory, plus the MTP
+// head's when there is one, and every operation here treats them as one. Positions are never passed
+// in: the context knows each sequence's length.
+#pragma once
+
+#include "core/checks.hpp"
+#include "core/head.hpp"
+#include "core/sampler.hpp"
+
+namespace llama_actors {
+
+struct ContextParameters {
+    int cache_size = 256;
+    int batch_size = 256;
+    int sequences = 1;
+    int draft_tokens = 0;
+    int threads = 1;
+    std::string key_type = "f16";
+    std::string value_type = "f16";
+    std::optional<bool> flash_attention;
+    std::optional<std::string> rope_scaling;
+    float rope_factor = 0;  // Zero, here and below, is the model's own value.
+    float rope_base = 0;
+    int rope_original_context = 0;
+    std::vector<std::pair<std::string, float>> adapters;
+};
+
+// Tokens to append to a sequence. The last `samples` of them get logits. When there are several,
+// all but the first are drafts: sampling goes on only while it agrees with them.
+struct Entry {
+    int sequence;
+    std::vector<Token> tokens;
+    int samples;
+};
+
+class Context {
+public:
+    Context(std::shared_ptr<Model> model, const ContextParameters& parameters, std::shared_ptr<Model> head);
+
+    // Whether a sequence can be cut back to any length, without a checkpoint.
+    bool rewindable() const { return !has_partial_memory_ && !head_; }
+    int max_drafts() const { return max_drafts_; }
+    uint64_t fingerprint() const { return fingerprint_; }
+    void set_interrupted(bool value) { interrupted_ = value; }  // The one call that any thread may make.
+
+    void start_sampling(int sequence, SamplerParameters parameters, const std::vector<Token>& history,
+                        uint64_t produced);
+    std::vector<std::vector<Token>> draft(const std::vector<DraftRequest>& requests);
+    // When it is interrupted, the sequences are as they were if rewindable, and otherwise empty.
+    std::pair<Outcome, std::vector<std::vector<Sample>>> run(const std::vector<Entry>& entries);
+    // Drops the given number of rejected drafts from each entry of the last run. Any other call
+    // commits that run whole.
+    void commit(const std::vector<int>& dropped);
+
+    void rewind(int sequence, int length, std::optional<std::string_view> checkpoint);
+    void copy(int source, int target);
+    State save(int sequence, Extent extent);
+    void restore(int sequence, std::string_view state);
+
+private:
+    struct Call;
+
+    void require_distinct(const std::vector<int>& sequences) const;
+    std::vector<Sample> sample(const Entry& entry, int end_row);
+    void settle();
+    void clear(int sequence);
+    void load(int sequence, Extent extent, std::string_view state);
+
+    // In this order, so that the head is freed before the target, and the target before its adapters.
+    std::atomic<bool> entered_{false};
+    std::atomic<bool> interrupted_{false};
+    std::vector<Adapter> adapters_;
+    std::optional<Decoder> target_;
+    std::optional<Head> head_;
+    std::vector<std::optional<Sampler>> samplers_;
+    std::vector<llama_token_data> candidates_;
+    std::vector<int> lengths_;
+    std::vector<Span> uncommitted_;
+    bool has_partial_memory_;
+    int max_drafts_;
+    uint64_t fingerprint_;
+};
+
+// Every public call starts with one of these.
+struct Context::Call : Exclusive {
+    Call(Context& context, const std::vector<int>& sequences) : Exclusive(context.entered_) {
+        context.require_distinct(sequences);
+        context.settle();
+    }
+};
+
+}  // namespace llama_actors

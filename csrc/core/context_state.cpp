@@ -1,0 +1,109 @@
+// Cutting, copying, saving and restoring a Context's sequences. One that fails is left empty.
+#include <algorithm>
+#include <cstring>
+
+#include "core/context.hpp"
+
+namespace llama_actors {
+namespace {
+
+enum Part { length_part, target_part, head_part, carried_part, part_count };
+
+}  // namespace
+
+void Context::clear(int sequence) {
+    lengths_[sequence] = 0;
+    target_->trim(sequence, 0);
+    if (head_) {
+        head_->decoder.trim(sequence, 0);
+        std::ranges::fill(head_->carried[sequence], 0.0f);
+    }
+}
+
+void Context::rewind(int sequence, int length, std::optional<std::string_view> checkpoint) {
+    const Call call(*this, {sequence});
+    require_range("length", length, 0, lengths_[sequence]);
+    if (length == 0) return clear(sequence);
+    if (length == lengths_[sequence]) return;
+    require(rewindable() || checkpoint, "this model needs a checkpoint to go back");
+    try {
+        if (checkpoint) {
+            load(sequence, Extent::partial, *checkpoint);
+            if (lengths_[sequence] != length) throw NativeError("the checkpoint is from another position");
+        }
+        target_->trim(sequence, length);
+        if (head_) head_->decoder.trim(sequence, length);
+        lengths_[sequence] = length;
+    } catch (const NativeError&) {
+        clear(sequence);
+        throw;
+    }
+}
+
+void Context::copy(int source, int target) {
+    const Call call(*this, {source, target});
+    clear(target);
+    if (lengths_[source] == 0) return;
+    // Sharing alone is silently wrong for recurrent memory after a roll-back, and would pin the cells
+    // of a sliding window. So the copy gets that part of the state for itself.
+    const auto isolate = [&](Decoder& decoder) {
+        decoder.share(source, target);
+        if (!has_partial_memory_) return;
+        const State::Section section = decoder.save(source, Extent::partial);
+        std::string bytes(section.size, '\0');
+        section.write(reinterpret_cast<uint8_t*>(bytes.data()));
+        decoder.restore(target, Extent::partial, bytes);
+    };
+    try {
+        isolate(*target_);
+        if (head_) {
+            isolate(head_->decoder);
+            head_->carried[target] = head_->carried[source];
+        }
+        lengths_[target] = lengths_[source];
+    } catch (const NativeError&) {
+        clear(target);
+        throw;
+    }
+}
+
+State Context::save(int sequence, Extent extent) {
+    const Call call(*this, {sequence});
+    require(lengths_[sequence] > 0, "the sequence is empty");
+    std::vector<State::Section> sections(part_count);
+    sections[length_part] = State::Section::of(&lengths_[sequence], sizeof(int));
+    sections[target_part] = target_->save(sequence, extent);
+    if (head_) {
+        const std::vector<float>& carried = head_->carried[sequence];
+        sections[head_part] = head_->decoder.save(sequence, extent);
+        sections[carried_part] = State::Section::of(carried.data(), carried.size() * sizeof(float));
+    }
+    return State(sections, fingerprint_ + static_cast<int>(extent));
+}
+
+void Context::restore(int sequence, std::string_view state) {
+    const Call call(*this, {sequence});
+    clear(sequence);
+    try {
+        load(sequence, Extent::whole, state);
+    } catch (const NativeError&) {
+        clear(sequence);
+        throw;
+    }
+}
+
+void Context::load(int sequence, Extent extent, std::string_view state) {
+    const auto sections = State::open(state, fingerprint_ + static_cast<int>(extent), part_count);
+    const auto read = [&](Part part, void* out, size_t size) {
+        if (sections[part].size() != size) throw NativeError("the saved state has another shape");
+        std::memcpy(out, sections[part].data(), size);
+    };
+    read(length_part, &lengths_[sequence], sizeof(int));
+    target_->restore(sequence, extent, sections[target_part]);
+    if (head_) {
+        head_->decoder.restore(sequence, extent, sections[head_part]);
+        read(carried_part, head_->carried[sequence].data(), head_->carried[sequence].size() * sizeof(float));
+    }
+}
+
+}  // namespace llama_actors

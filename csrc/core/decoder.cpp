@@ -1,0 +1,93 @@
+#include "core/decoder.hpp"
+
+#include "core/checks.hpp"
+#include "core/library.hpp"
+
+namespace llama_actors {
+namespace {
+
+llama_state_seq_flags flags(Extent extent) {
+    return extent == Extent::partial ? LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY : LLAMA_STATE_SEQ_FLAGS_NONE;
+}
+
+}  // namespace
+
+Decoder::Decoder(std::shared_ptr<Model> model, const llama_context_params& parameters)
+    : model_(std::move(model)) {
+    const ErrorCapture errors;
+    context_.reset(llama_init_from_model(model_->get(), parameters));
+    if (!context_) errors.fail("llama.cpp cannot make a context");
+    if (!llama_get_memory(get()) || !llama_get_causal_attn(get()))
+        throw NativeError("this model does not generate text");
+    batch_.reset(llama_batch_ext_init(get()));
+}
+
+void Decoder::begin_batch() { llama_batch_ext_clear(batch_.get()); }
+
+int Decoder::add(int sequence, int position, Token token, bool output, std::span<const float> hidden) {
+    llama_batch_ext* batch = batch_.get();
+    const int row = llama_batch_ext_add_token(batch, sequence, token);
+    const bool added =
+        row >= 0 && llama_batch_ext_set_pos(batch, row, &position) &&
+        llama_batch_ext_set_output_logits(batch, row, output) &&
+        (hidden.empty() || llama_batch_ext_set_embd_state(batch, row, {hidden.data(), 1, hidden.size()}));
+    if (!added) throw NativeError("llama.cpp refused a row of the batch");
+    return row;
+}
+
+Outcome Decoder::decode(const std::atomic<bool>* interrupted) {
+    const ErrorCapture errors(interrupted);
+    switch (const int code = llama_process(get(), LLAMA_PROCESS_TYPE_DECODE, batch_.get())) {
+        case 0:
+            llama_synchronize(get());  // So that a GPU's time is counted in the step that spent it.
+            return Outcome::done;
+        case 1:
+            return Outcome::full;
+        case 2:
+            return Outcome::interrupted;
+        default:
+            errors.fail("the decode failed with code " + std::to_string(code));
+    }
+}
+
+std::span<const float> Decoder::logits(int row) const {
+    const float* values = llama_get_logits_ith(get(), row);
+    if (!values) throw NativeError("the model gave no logits");
+    return {values, static_cast<size_t>(model_->vocabulary_size())};
+}
+
+std::span<const float> Decoder::hidden(int row) const {
+    const float* values = llama_get_embeddings_nextn_ith(get(), row);
+    if (!values) throw NativeError("the model gave no hidden state");
+    return {values, static_cast<size_t>(llama_model_n_embd_out(model_->get()))};
+}
+
+void Decoder::trim(int sequence, int length) {
+    if (!llama_memory_seq_rm(llama_get_memory(get()), sequence, length, -1)) {
+        throw NativeError("llama.cpp cannot cut the sequence back to " + std::to_string(length) + " tokens");
+    }
+}
+
+void Decoder::share(int source, int target) {
+    llama_memory_seq_cp(llama_get_memory(get()), source, target, -1, -1);
+}
+
+State::Section Decoder::save(int sequence, Extent extent) const {
+    const size_t size = llama_state_seq_get_size_ext(get(), sequence, flags(extent));
+    return {size, [this, size, sequence, extent](uint8_t* out) {
+                const ErrorCapture errors;
+                if (llama_state_seq_get_data_ext(get(), out, size, sequence, flags(extent)) != size) {
+                    errors.fail("llama.cpp cannot save the sequence");
+                }
+            }};
+}
+
+void Decoder::restore(int sequence, Extent extent, std::string_view bytes) {
+    const ErrorCapture errors;
+    const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
+    if (!llama_state_seq_set_data_ext(get(), data, bytes.size(), sequence, flags(extent))) {
+        errors.fail("llama.cpp cannot restore the sequence");
+    }
+}
+
+}  // namespace llama_actors

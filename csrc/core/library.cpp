@@ -1,0 +1,71 @@
+#include "core/library.hpp"
+
+#include <llama.h>
+
+#include <mutex>
+
+#include "core/checks.hpp"
+
+namespace llama_actors {
+namespace {
+
+constexpr size_t max_waiting_lines = 4096;
+
+struct Log {
+    std::mutex mutex;
+    std::vector<std::pair<std::string, std::string>> lines;
+};
+
+// Never destroyed: a thread may still log while the process exits.
+Log& waiting() {
+    static Log& log = *new Log;
+    return log;
+}
+
+thread_local ErrorCapture* current_capture = nullptr;
+
+void receive(ggml_log_level level, const char* text, void*) {
+    if (level != GGML_LOG_LEVEL_INFO && level != GGML_LOG_LEVEL_WARN && level != GGML_LOG_LEVEL_ERROR) return;
+    std::string line = text;
+    line.erase(line.find_last_not_of(" \n") + 1);
+    if (line.empty()) return;
+    if (level == GGML_LOG_LEVEL_ERROR && current_capture && !current_capture->record(line)) return;
+
+    const char* name = level == GGML_LOG_LEVEL_ERROR  ? "error"
+                       : level == GGML_LOG_LEVEL_WARN ? "warning"
+                                                      : "debug";
+    const std::lock_guard lock(waiting().mutex);
+    if (waiting().lines.size() < max_waiting_lines) waiting().lines.emplace_back(name, std::move(line));
+}
+
+}  // namespace
+
+void initialize_library() {
+    static std::once_flag once;
+    std::call_once(once, [] {
+        llama_log_set(receive, nullptr);
+        llama_backend_init();
+    });
+}
+
+std::vector<std::pair<std::string, std::string>> drain_log() {
+    const std::lock_guard lock(waiting().mutex);
+    return std::exchange(waiting().lines, {});
+}
+
+ErrorCapture::ErrorCapture(const std::atomic<bool>* expected)
+    : expected_(expected), outer_(std::exchange(current_capture, this)) {}
+
+ErrorCapture::~ErrorCapture() { current_capture = outer_; }
+
+bool ErrorCapture::record(const std::string& line) {
+    if (expected_ && expected_->load()) return false;
+    if (first_error_.empty()) first_error_ = line;  // The later ones only pass it up the stack.
+    return true;
+}
+
+void ErrorCapture::fail(const std::string& what) const {
+    throw NativeError(first_error_.empty() ? what : what + ": " + first_error_);
+}
+
+}  // namespace llama_actors

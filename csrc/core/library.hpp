@@ -1,0 +1,37 @@
+// What llama.cpp keeps for the whole process: its backends and its log.
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace llama_actors {
+
+void initialize_library();
+
+// Takes the (level, line) pairs logged since the last call. The log is pulled, not pushed,
+// because a callback that took the GIL would stall a decode.
+std::vector<std::pair<std::string, std::string>> drain_log();
+
+// llama.cpp returns null or a number, and says why only in its log. This collects the errors
+// that the current thread logs while it lives.
+class ErrorCapture {
+public:
+    // While `expected` is set, errors are only the echo of an abort that we asked for.
+    explicit ErrorCapture(const std::atomic<bool>* expected = nullptr);
+    ~ErrorCapture();
+    ErrorCapture(const ErrorCapture&) = delete;
+    ErrorCapture& operator=(const ErrorCapture&) = delete;
+
+    // Returns whether the line is a real error.
+    bool record(const std::string& line);
+    [[noreturn]] void fail(const std::string& what) const;
+
+private:
+    const std::atomic<bool>* expected_;
+    ErrorCapture* outer_;
+    std::string first_error_;
+};
+
+}  // namespace llama_actors

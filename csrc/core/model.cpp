@@ -1,0 +1,200 @@
+#include "core/model.hpp"
+
+#include <gguf.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+
+#include "core/checks.hpp"
+#include "core/library.hpp"
+
+namespace llama_actors {
+namespace {
+
+constexpr int64_t max_text_bytes = 1 << 28;
+
+const char* checked_path(const std::string& path) {
+    require(path.find('\0') == std::string::npos, "a path cannot contain NUL");
+    return path.c_str();
+}
+
+llama_split_mode split_mode(const std::string& name) {
+    if (name == "none") return LLAMA_SPLIT_MODE_NONE;
+    if (name == "layer") return LLAMA_SPLIT_MODE_LAYER;
+    if (name == "row") return LLAMA_SPLIT_MODE_ROW;
+    throw std::invalid_argument("split_mode must be none, layer or row, not " + name);
+}
+
+// Calls one of llama.cpp's snprintf-like functions.
+template <typename Write>
+std::string read_string(Write write) {
+    std::string text(std::max(write(nullptr, 0), 0), '\0');
+    write(text.data(), text.size() + 1);
+    return text;
+}
+
+// Calls one of the functions that return minus the size needed when the buffer is too small.
+template <typename Buffer, typename Write>
+Buffer read_sized(size_t guess, Write write) {
+    Buffer buffer(guess, 0);
+    int size = write(buffer.data(), static_cast<int>(buffer.size()));
+    if (size < 0) {
+        buffer.resize(-size);
+        size = write(buffer.data(), -size);
+    }
+    buffer.resize(size);
+    return buffer;
+}
+
+// Some BPE pre-tokenizers use std::regex, which recurses once for each character of a match and
+// overflows the stack on a long one. So a very long run of one kind of character is cut, far
+// enough from its ends that no special token can lie across the cut.
+std::vector<std::string_view> cut_long_runs(std::string_view text) {
+    constexpr size_t run_characters = 4096;
+    const auto kind = [](unsigned char c) {
+        return c >= 0x80 || std::isalpha(c) ? 0 : c <= ' ' ? 1 : c >= '0' && c <= '9' ? 2 : 3;
+    };
+    std::vector<std::string_view> parts;
+    size_t start = 0, cut = 0, run = 0;
+    for (size_t i = 1; i < text.size(); ++i) {
+        if ((text[i] & 0xC0) == 0x80) continue;
+        run = kind(text[i]) == kind(text[i - 1]) ? run + 1 : 0;
+        if (run == run_characters) cut = i;
+        if (run == 2 * run_characters) {
+            parts.push_back(text.substr(start, cut - start));
+            start = std::exchange(cut, i);
+            run = run_characters;
+        }
+    }
+    parts.push_back(text.substr(start));
+    return parts;
+}
+
+}  // namespace
+
+Model::Model(const std::string& path, const ModelParameters& parameters, LoadMonitor* monitor)
+    : has_weights_(!parameters.vocabulary_only) {
+    initialize_library();
+    const auto devices = static_cast<int64_t>(llama_max_devices());
+    require_range("main_gpu", parameters.main_gpu, 0, devices - 1);
+    require_range("the length of tensor_split", std::ssize(parameters.tensor_split), 0, devices);
+    require(std::ranges::all_of(parameters.tensor_split,
+                                [](float share) { return std::isfinite(share) && share >= 0; }),
+            "tensor_split must hold finite shares of zero or more");
+    std::vector<float> shares = parameters.tensor_split;
+    shares.resize(devices);
+
+    llama_model_params native = llama_model_default_params();
+    native.vocab_only = parameters.vocabulary_only;
+    native.load_mtp = parameters.load_mtp;
+    native.n_gpu_layers = parameters.gpu_layers;
+    native.split_mode = split_mode(parameters.split_mode);
+    native.main_gpu = parameters.main_gpu;
+    native.tensor_split = shares.data();
+    native.progress_callback_user_data = monitor;
+    native.progress_callback = [](float fraction, void* data) {
+        auto* watcher = static_cast<LoadMonitor*>(data);
+        if (watcher) watcher->fraction = fraction;
+        return !watcher || !watcher->cancelled;
+    };
+
+    const ErrorCapture errors;
+    model_.reset(llama_model_load_from_file(checked_path(path), native));
+    if (!model_) errors.fail("llama.cpp cannot load it");
+    if (llama_vocab_type(vocabulary()) == LLAMA_VOCAB_TYPE_NONE) throw NativeError("it has no tokenizer");
+    has_head_ = has_weights_ && parameters.load_mtp && llama_model_n_layer_nextn(get()) > 0;
+}
+
+std::string Model::description() const {
+    return read_string([&](char* out, size_t size) { return llama_model_desc(get(), out, size); });
+}
+
+std::map<std::string, std::string> Model::metadata() const {
+    std::map<std::string, std::string> values;
+    for (int i = 0; i < llama_model_meta_count(get()); ++i) {
+        values.emplace(read_string([&](char* out, size_t size) {
+                           return llama_model_meta_key_by_index(get(), i, out, size);
+                       }),
+                       read_string([&](char* out, size_t size) {
+                           return llama_model_meta_val_str_by_index(get(), i, out, size);
+                       }));
+    }
+    return values;
+}
+
+std::vector<Token> Model::tokenize(std::string_view text, bool special) const {
+    require_range("the bytes of a text", std::ssize(text), 0, max_text_bytes);
+    const bool uses_regex = llama_vocab_type(vocabulary()) == LLAMA_VOCAB_TYPE_BPE;
+    std::vector<Token> tokens;
+    for (const std::string_view part : uses_regex ? cut_long_runs(text) : std::vector{text}) {
+        const auto more = read_sized<std::vector<Token>>(part.size() + 1, [&](Token* out, int size) {
+            return llama_tokenize(vocabulary(), part.data(), static_cast<int>(part.size()), out, size, false,
+                                  special);
+        });
+        tokens.insert(tokens.end(), more.begin(), more.end());
+    }
+    return tokens;
+}
+
+std::string Model::detokenize(const std::vector<Token>& tokens, bool special) const {
+    require_range("the number of tokens", std::ssize(tokens), 0, max_text_bytes / 64);
+    require_tokens(tokens);
+    return read_sized<std::string>(tokens.size() * 8, [&](char* out, int size) {
+        return llama_detokenize(vocabulary(), tokens.data(), static_cast<int>(tokens.size()), out, size,
+                                false, special);
+    });
+}
+
+std::string Model::piece(Token token, bool special) const {
+    require_tokens({&token, 1});
+    return read_sized<std::string>(15, [&](char* out, int size) {
+        return llama_token_to_piece(vocabulary(), token, out, size, 0, special);
+    });
+}
+
+std::vector<Token> Model::tokens_with(int attributes) const {
+    std::vector<Token> tokens;
+    for (Token token = 0; token < vocabulary_size(); ++token) {
+        if (llama_vocab_get_attr(vocabulary(), token) & attributes) tokens.push_back(token);
+    }
+    return tokens;
+}
+
+std::vector<Token> Model::end_tokens() const {
+    std::vector<Token> tokens;
+    for (Token token = 0; token < vocabulary_size(); ++token) {
+        if (llama_vocab_is_eog(vocabulary(), token)) tokens.push_back(token);
+    }
+    return tokens;
+}
+
+void Model::require_tokens(std::span<const Token> tokens) const {
+    const int last = vocabulary_size() - 1;
+    for (const Token token : tokens) require_range("a token id", token, 0, last);
+}
+
+Adapter Model::load_adapter(const std::string& path) {
+    const ErrorCapture errors;
+    const std::lock_guard lock(adapters_mutex_);
+    llama_adapter_lora* adapter = llama_adapter_lora_init(get(), checked_path(path));
+    if (!adapter) errors.fail("llama.cpp cannot load the adapter " + path);
+    return Adapter(adapter, [self = shared_from_this()](llama_adapter_lora* loaded) {
+        const std::lock_guard freeing(self->adapters_mutex_);
+        llama_adapter_lora_free(loaded);
+    });
+}
+
+std::vector<std::string> tensor_names(const std::string& path) {
+    initialize_library();
+    const ErrorCapture errors;
+    const std::unique_ptr<gguf_context, decltype(&gguf_free)> file(
+        gguf_init_from_file(checked_path(path), {.no_alloc = true, .ctx = nullptr}), gguf_free);
+    if (!file) errors.fail("llama.cpp cannot read it");
+    std::vector<std::string> names;
+    for (int64_t i = 0; i < gguf_get_n_tensors(file.get()); ++i)
+        names.push_back(gguf_get_tensor_name(file.get(), i));
+    return names;
+}
+
+}  // namespace llama_actors
