@@ -1,0 +1,58 @@
+"""What a GGUF file will hold, worked out from a checkpoint's settings alone."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import gguf
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    """In the GGUF file."""
+    shape: tuple[int, ...]
+    precision: Literal["asked", "high", "full"] = "asked"
+    """"high" is at least 8 bits, and "full" is F32. Vectors are always F32."""
+    rotary_head_size: int | None = None
+    """Set if the rows are attention heads whose two rotary halves must be interleaved."""
+    optional: bool = False
+
+
+@dataclass
+class Blueprint:
+    writer: gguf.GGUFWriter
+    """Holds the metadata."""
+    tensors: dict[str, Tensor]
+    """By their names in the checkpoint."""
+    unused: str
+    """A pattern for the tensors that a checkpoint may have and inference does not need."""
+    rename: Callable[[str], str] = str
+    """Maps other spellings of a name to the one in `tensors`."""
+    computed: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+
+
+def start_metadata(architecture: str, name: str) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, architecture)
+    # llama.cpp changes how it tokenizes when it finds one of these in a model's name.
+    if not re.search("phi-?3|modern-bert", name, re.IGNORECASE):
+        writer.add_name(name.rpartition("/")[2].encode(errors="replace").decode())
+    return writer
+
+
+def layer(
+    source: str, target: str, shape: tuple[int, ...], *, bias: bool, rotary: int | None = None
+) -> dict[str, Tensor]:
+    """The weight of a projection or a norm, and its bias if it has one."""
+    shapes = {"weight": shape, "bias": shape[:1]} if bias else {"weight": shape}
+    return {
+        f"{source}.{part}": Tensor(f"{target}.{part}", part_shape, rotary_head_size=rotary)
+        for part, part_shape in shapes.items()
+    }
