@@ -52,10 +52,16 @@ def describe(checkpoint: Checkpoint) -> Blueprint:
     writer.add_token_type_count(config.type_vocab_size)
     writer.add_causal_attention(False)
     add_pooling(writer, checkpoint, config.labels)
-    _add_wordpiece(writer, Vocabulary(checkpoint, config.vocab_size))
+    vocabulary = Vocabulary(checkpoint, config.vocab_size)
+    # A cross-encoder tells the query from the document by segment embeddings, and llama.cpp gives
+    # every token the first. So each token gets a twin with the second folded in, for documents.
+    if paired := bool(config.labels) and config.type_vocab_size > 1:
+        writer.add_uint32("llama_actors.second_segment_offset", config.vocab_size)
+        vocabulary.size *= 2
+    _add_wordpiece(writer, vocabulary)
     # "cls." is the pre-training head. The pooler matters only to a classifier.
     unused = r"embeddings\.(position|token_type)_ids|pooler\.dense\..*|cls\..*"
-    return Blueprint(writer, _tensors(config), unused, rename=_modern_name)
+    return Blueprint(writer, _tensors(config, paired), unused, rename=_modern_name)
 
 
 def _check(checkpoint: Checkpoint, config: _Config) -> None:
@@ -76,16 +82,17 @@ def _modern_name(name: str) -> str:
     return name.removeprefix("bert.").replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def _tensors(config: _Config) -> dict[str, Tensor]:
+def _tensors(config: _Config, paired: bool) -> dict[str, Tensor]:
     width, inner = config.hidden_size, config.intermediate_size
+    segments = Tensor("token_types.weight", (config.type_vocab_size, width), "full")
     tensors = {
-        "embeddings.word_embeddings.weight": Tensor("token_embd.weight", (config.vocab_size, width), "high"),
+        "embeddings.word_embeddings.weight": Tensor(
+            "token_embd.weight", (config.vocab_size, width), "high", segments=segments if paired else None
+        ),
         "embeddings.position_embeddings.weight": Tensor(
             "position_embd.weight", (config.max_position_embeddings, width), "full"
         ),
-        "embeddings.token_type_embeddings.weight": Tensor(
-            "token_types.weight", (config.type_vocab_size, width), "full"
-        ),
+        "embeddings.token_type_embeddings.weight": segments,
         **layer("embeddings.LayerNorm", "token_embd_norm", (width,), bias=True),
     }
     for index in range(config.num_hidden_layers):

@@ -24,6 +24,12 @@ class Tensor:
     rotary_head_size: int | None = None
     """Set if the rows are attention heads whose two rotary halves must be interleaved."""
     optional: bool = False
+    segments: "Tensor | None" = None
+    """Set if a second copy of the rows follows, moved by the difference between this table's first two."""
+
+    @property
+    def written_shape(self) -> tuple[int, ...]:
+        return (2 * self.shape[0], *self.shape[1:]) if self.segments else self.shape
 
 
 @dataclass

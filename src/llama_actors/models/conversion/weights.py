@@ -61,7 +61,7 @@ def write(
             file.write(values.tobytes())
         for tensor, storage in types.items():
             _align(file)
-            for rows in _chunks(tensor, *locations[tensor]):
+            for rows in _written_rows(tensor, locations):
                 done += file.write(_encode(rows, storage, tensor.name))
                 report(Progress("convert", done, total))
         _align(file)
@@ -98,7 +98,7 @@ def _storage_type(tensor: Tensor, asked: Type) -> Type:
 
 
 def _size_bytes(tensor: Tensor, storage: Type) -> int:
-    return math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, storage))
+    return math.prod(gguf.quant_shape_to_byte_shape(tensor.written_shape, storage))
 
 
 def _write_header(
@@ -113,7 +113,9 @@ def _write_header(
             writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
         for tensor, storage in types.items():
             size_bytes = _size_bytes(tensor, storage)
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size_bytes, storage)
+            writer.add_tensor_info(
+                tensor.name, tensor.written_shape, np.dtype(np.float32), size_bytes, storage
+            )
         writer.write_header_to_file(target)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -121,6 +123,13 @@ def _write_header(
 
 def _align(file: BinaryIO) -> None:
     file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+
+
+def _written_rows(tensor: Tensor, locations: Locations) -> Iterator[NDArray[np.float32]]:
+    yield from _chunks(tensor, *locations[tensor])
+    if tensor.segments:
+        first, second, *_ = np.concatenate(list(_chunks(tensor.segments, *locations[tensor.segments])))
+        yield from (rows + (second - first) for rows in _chunks(tensor, *locations[tensor]))
 
 
 def _chunks(tensor: Tensor, shard: Path, stored_name: str) -> Iterator[NDArray[np.float32]]:
