@@ -11,17 +11,14 @@ from llama_actors.models.files import SPLIT_SUFFIX, part_names
 # Q4_K_M is the usual balance of size and quality. From there: its neighbours, then better, then huge.
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
 
-# "MTP" within a name marks a whole model that includes its head, so only the ends of a name count.
-# Likewise "imatrix" before a quantization says how the model was made.
-_SIDECAR = re.compile(
-    r"mmproj|(^|/)(imatrix|mtp|eagle3|dflash|draft)[-_.]|[-_.]imatrix\.gguf$|(^|/)mtp/", re.IGNORECASE
-)
-_MAYBE_HEAD = re.compile(r"[-_.]mtp(?=[-_.])", re.IGNORECASE)
+_SIDECAR = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|draft)[-_./]", re.IGNORECASE)
+_MAYBE_HEAD = re.compile(r"[-_.]mtp[-_.]", re.IGNORECASE)
+_QUANTIZATION = re.compile(r"(^|[-_./])(I?Q\d|B?F16|F32)", re.IGNORECASE)
 
 
 def models_among(names: Collection[str]) -> list[str]:
     """The GGUF models, each by the name of its first part."""
-    files = (name for name in names if name.lower().endswith(".gguf") and not _SIDECAR.search(name))
+    files = (name for name in names if name.lower().endswith(".gguf") and not _is_sidecar(name))
     # Copies from macOS bring a hidden "._" twin of every file.
     models = {part_names(name)[0] for name in files if not PurePosixPath(name).name.startswith(".")}
     # Beside a model without "MTP" in its name, one with it may be only a head.
@@ -56,6 +53,12 @@ def choose_gguf(names: Collection[str], tag: str | None, *, where: str) -> list[
             "save_pretrained, or use a GGUF version of the model"
         )
     raise LoadError(f"{where} holds neither a GGUF model nor {WEIGHTS}; name a source that has one")
+
+
+def _is_sidecar(name: str) -> bool:
+    # Together with a quantization, "imatrix" only says how a whole model was calibrated.
+    is_matrix = "imatrix" in name.lower() and not _QUANTIZATION.search(name)
+    return is_matrix or _SIDECAR.search(name) is not None
 
 
 def _matching(models: list[str], tag: str | None) -> list[str]:

@@ -99,7 +99,7 @@ def _from_folder(folder: Path, tag: str | None, report: Callable[[Progress], Non
 def _missing(path: Path) -> str:
     if path.is_symlink():
         return f"{path} is a link to {path.readlink()}, which does not exist; restore that file."
-    neighbours = [entry.name for entry in path.parent.glob("*")]
-    if similar := difflib.get_close_matches(path.name, neighbours, n=1):
-        return f"{path} does not exist; did you mean {similar[0]}?"
+    neighbours = {entry.name.removesuffix(".gguf"): entry.name for entry in path.parent.glob("*")}
+    if similar := difflib.get_close_matches(path.name.removesuffix(".gguf"), neighbours, n=1):
+        return f"{path} does not exist; did you mean {neighbours[similar[0]]}?"
     return f"{path} does not exist; check the path."
