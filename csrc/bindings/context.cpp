@@ -95,6 +95,7 @@ void bind_context(py::module_& module) {
         .def_property_readonly("rewindable", &Context::rewindable)
         .def_property_readonly("max_drafts", &Context::max_drafts)
         .def_property_readonly("fingerprint", &Context::fingerprint)
+        .def_property_readonly("pulse", &Context::pulse)
         .def("set_interrupted", &Context::set_interrupted, "value"_a)
         .def("start_sampling", &Context::start_sampling, "sequence"_a, "parameters"_a, "history"_a,
              "produced"_a)

@@ -41,7 +41,10 @@ public:
     bool rewindable() const { return !has_partial_memory_ && !head_; }
     int max_drafts() const { return max_drafts_; }
     uint64_t fingerprint() const { return fingerprint_; }
-    void set_interrupted(bool value) { interrupted_ = value; }  // The one call that any thread may make.
+
+    // Any thread may make these two calls. The pulse rises with each node that the CPU computes.
+    void set_interrupted(bool value) { interrupted_ = value; }
+    uint64_t pulse() const { return pulse_; }
 
     void start_sampling(int sequence, SamplerParameters parameters, const std::vector<Token>& history,
                         uint64_t produced);
@@ -69,6 +72,7 @@ private:
     // In this order, so that the head is freed before the target, and the target before its adapters.
     std::atomic<bool> entered_{false};
     std::atomic<bool> interrupted_{false};
+    std::atomic<uint64_t> pulse_{0};
     std::vector<Adapter> adapters_;
     std::optional<Decoder> target_;
     std::optional<Head> head_;

@@ -89,8 +89,12 @@ Context::Context(std::shared_ptr<Model> model, const ContextParameters& paramete
         throw NativeError("only decoder-only models can generate text");
     }
     llama_context_params native = translate(parameters);
-    native.abort_callback = [](void* flag) { return static_cast<std::atomic<bool>*>(flag)->load(); };
-    native.abort_callback_data = &interrupted_;
+    native.abort_callback = [](void* data) {
+        auto* self = static_cast<Context*>(data);
+        self->pulse_.fetch_add(1, std::memory_order_relaxed);
+        return self->interrupted_.load();
+    };
+    native.abort_callback_data = this;
     target_.emplace(model, native);
 
     std::vector<llama_adapter_lora*> adapters;

@@ -7,7 +7,10 @@ import structlog
 
 logging.getLogger("llama_actors").addHandler(logging.NullHandler())
 
-_PLAIN = [structlog.stdlib.filter_by_level, structlog.processors.KeyValueRenderer(key_order=["event"])]
+_PLAIN: list[Any] = [
+    structlog.stdlib.filter_by_level,
+    structlog.processors.KeyValueRenderer(key_order=["event"]),
+]
 
 
 class Logger:

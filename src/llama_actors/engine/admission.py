@@ -1,0 +1,94 @@
+"""Decides which jobs hold a slot."""
+
+from llama_actors.engine.backend import Backend
+from llama_actors.engine.cache.prefixes import PrefixCache
+from llama_actors.engine.job import Job
+from llama_actors.engine.tokens import common_length
+from llama_actors.engine.waiting import WaitingLine
+
+_HEADROOM_TOKENS = 64
+"""Room to grow that a job must find beyond its prompt, so that it is not paused as soon as it starts."""
+_WORTH_WAITING_TOKENS = 32
+
+
+class Admission:
+    """A job is waiting, then admitted, then seated in a slot. Pausing sends it back to wait.
+
+    Between admission and seating it waits for its prefix: from the disk, or from a leader that is
+    computing the same tokens.
+    """
+
+    def __init__(self, backend: Backend, cache: PrefixCache) -> None:
+        self.admitted: list[Job] = []
+        self._backend = backend
+        self._cache = cache
+        self._waiting = WaitingLine()
+
+    def add(self, job: Job) -> None:
+        self._waiting.add(job)
+
+    def remove(self, job: Job) -> None:
+        if job in self.admitted:
+            self.admitted.remove(job)
+            self._cache.release(job.claim)
+        else:
+            self._waiting.remove(job)
+
+    def seat(self) -> list[Job]:
+        """Admit and seat whoever can be, and return the newly seated."""
+        seated = [job for job in self.admitted if not job.claim.slot and self._seat(job)]
+        while self._waiting and len(self.admitted) < self._backend.limits.slots:
+            job = self._waiting.first()
+            job.leader = self._elect_leader(job, self.admitted)
+            if self.admitted and not self._fits(job):
+                break
+            self._waiting.admit(job)
+            self.admitted.append(job)
+            if self._seat(job):
+                seated.append(job)
+        return seated
+
+    def pause_least_urgent(self) -> Job:
+        seated = [job for job in self.admitted if job.claim.slot]
+        if len(seated) < 2:
+            raise RuntimeError("the KV cache has no room for even one request")
+        job = max(seated, key=lambda job: job.urgency)
+        self.admitted.remove(job)
+        self._cache.release(job.claim, wanted_back=True)
+        job.was_paused = True
+        self._waiting.add(job)
+        return job
+
+    def _fits(self, job: Job) -> bool:
+        promised = sum(_cells_to_come(other) for other in self.admitted)
+        needed = len(job.tokens) if job.was_paused else _cells_to_come(job)
+        return promised + needed + min(job.allowance, _HEADROOM_TOKENS) <= self._cache.reclaimable_cells()
+
+    def _elect_leader(self, job: Job, earlier: list[Job]) -> tuple[Job, int] | None:
+        candidates = [
+            (other, min(common_length(job.tokens, other.tokens), len(job.tokens) - 1))
+            for other in earlier
+            if other.request.scope == job.request.scope and other.request.priority >= job.request.priority
+        ]
+        return max(candidates, key=lambda candidate: candidate[1], default=None)
+
+    def _seat(self, job: Job) -> bool:
+        earlier = self.admitted[: self.admitted.index(job)]
+        if job.leader and job.leader[0] not in earlier:
+            job.leader = self._elect_leader(job, earlier)
+        if job.leader:
+            leader, shared = job.leader
+            if leader.computed < shared and shared - self._cache.reusable(job.claim) >= _WORTH_WAITING_TOKENS:
+                leader.claim.boundaries.add(shared)
+                return False
+        if not self._cache.seat(job.claim):
+            return False
+        job.leader = None
+        sampling = job.request.sampling
+        recent = job.tokens[max(len(job.tokens) - sampling.penalty_window, 0) :]
+        self._backend.start_sampling(job.claim.index, sampling, recent, job.produced)
+        return True
+
+
+def _cells_to_come(job: Job) -> int:
+    return job.remaining - (job.leader[1] if job.leader else 0)

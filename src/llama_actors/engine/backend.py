@@ -1,0 +1,61 @@
+"""What an engine needs from a model. llama.cpp is one implementation, and a script is another."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol, TypeAlias
+
+from llama_actors.engine.protocol import Logged, Sample, Sampling
+from llama_actors.engine.settings import ContextSettings, Limits
+
+Blob: TypeAlias = bytes | memoryview
+Entry: TypeAlias = tuple[int, Sequence[int], int]
+"""A slot, the tokens to append to it, and how many of the last ones to sample after."""
+Outcome: TypeAlias = Literal["done", "full", "interrupted"]
+
+
+class StateLost(Exception):
+    """A copy, rewind or restore failed, and left its slot empty."""
+
+
+class Backend(Protocol):
+    """One context. Only `set_interrupted` and `pulse` may be used from a second thread."""
+
+    limits: Limits
+    end_tokens: frozenset[int]
+
+    @property
+    def pulse(self) -> int: ...
+    def set_interrupted(self, value: bool) -> None: ...
+    def piece(self, token: int) -> bytes: ...
+
+    def start_sampling(
+        self, slot: int, sampling: Sampling, history: Sequence[int], produced: int
+    ) -> None: ...
+
+    def draft(self, requests: Sequence[tuple[int, int, int]]) -> list[list[int]]:
+        """Ask the MTP head to continue each (slot, pending token, count)."""
+
+    def run(self, entries: Sequence[Entry]) -> tuple[Outcome, list[list[Sample]]]:
+        """Decode, then sample each entry for as long as the samples agree with its drafts."""
+
+    def commit(self, dropped: Sequence[int]) -> None:
+        """Take this many drafts back from each entry of the last run."""
+
+    def rewind(self, slot: int, length: int, checkpoint: Blob | None) -> None: ...
+    def copy(self, source: int, target: int) -> None: ...
+    def checkpoint(self, slot: int) -> Blob: ...
+    def save(self, slot: int) -> Blob: ...
+    def restore(self, slot: int, state: Blob) -> None: ...
+
+
+class Weights(Protocol):
+    """What a host's engines share. Any thread may use it."""
+
+    @property
+    def loaded_percent(self) -> int: ...
+
+    def open(self, settings: ContextSettings) -> Backend:
+        """Make a context, loading the weights first if need be."""
+
+    def cancel_load(self) -> None: ...
+    def unload(self) -> None: ...
+    def drain_log(self) -> list[Logged]: ...

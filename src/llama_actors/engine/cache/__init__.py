@@ -1,0 +1,1 @@
+"""Computed prefixes, in three tiers: the context's slots, RAM and disk."""

@@ -1,0 +1,165 @@
+"""The disk tier. Decode threads consult its index; a thread of its own does all of its I/O."""
+
+import hashlib
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+from llama_actors.engine.cache.shelf import Saved, Shelf, Snapshot
+from llama_actors.engine.cache.snapshot_format import DamagedSnapshot, Header, encode, read_body, read_header
+from llama_actors.engine.protocol import Logged
+from llama_actors.engine.threads import start_thread
+from llama_actors.engine.tokens import Tokens
+from llama_actors.errors import LoadError
+
+_MOST_UNWRITTEN_BYTES = 1 << 29
+_ABANDONED_AFTER_SECONDS = 600
+_NAME_PATTERN = f"{'[0-9a-f]' * 16}-{'[0-9a-f]' * 16}"
+
+
+class SnapshotFile(Saved):
+    def __init__(self, path: Path, header: Header) -> None:
+        self.path = path
+        self.scope, self.owner, self.tokens = header.key, header.owner, header.tokens
+        self.checkpoints = tuple(header.checkpoint_sizes)
+        self.size = header.file_size
+
+
+class SnapshotFolder:
+    """Other models' snapshots in the folder never match, but they count towards its budget."""
+
+    def __init__(self, path: Path, budget_bytes: int, log: Callable[[Logged], None]) -> None:
+        self._path = path
+        self._budget_bytes = budget_bytes
+        self._log = log
+        self._lock = threading.Condition()
+        self._shelf = Shelf[SnapshotFile]()
+        self._unwritten_bytes = 0
+        self._chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def size(self) -> int:
+        return self._shelf.size
+
+    def open(self) -> None:
+        with self._lock:
+            if self._thread is None:
+                try:
+                    self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                except OSError as error:
+                    raise LoadError(f"cannot use {self._path} as cache_dir: {error.strerror}") from None
+                self._index()
+                self._thread = start_thread("snapshots", self._do_chores)
+
+    def close(self) -> None:
+        if self._thread:
+            self._chores.put(None)
+            self._thread.join()
+
+    def near(self, fingerprint: str, scope: str, tokens: Tokens) -> list[SnapshotFile]:
+        with self._lock:
+            return self._shelf.near(_key(fingerprint, scope), tokens)
+
+    def put(self, fingerprint: str, snapshot: Snapshot, *, may_wait: bool = False) -> None:
+        """When the disk has fallen behind, the snapshot is dropped rather than hold up a decode."""
+        header = Header.of(_key(fingerprint, snapshot.scope), snapshot)
+        entry = SnapshotFile(self._path / f"{header.key[:16]}-{secrets.token_hex(8)}.kv", header)
+        with self._lock:
+            has_room = self._lock.wait_for(
+                lambda: self._unwritten_bytes < _MOST_UNWRITTEN_BYTES, None if may_wait else 0
+            )
+            if has_room and entry.size <= self._budget_bytes:
+                self._unwritten_bytes += entry.size
+                self._delete(self._shelf.add(entry) + self._shelf.shrink(self._budget_bytes))
+                self._chores.put(partial(self._write, entry, header, snapshot))
+
+    def fetch(self, entry: SnapshotFile, scope: str, wake: Callable[[], None]) -> Future[Snapshot | None]:
+        future: Future[Snapshot | None] = Future()
+        future.add_done_callback(lambda _: wake())
+        self._chores.put(lambda: future.set_result(self._read(entry, scope)))
+        return future
+
+    def forget(self, owner: str) -> None:
+        with self._lock:
+            self._delete(self._shelf.remove_owner(owner))
+
+    def _index(self) -> None:
+        found = []
+        for path in self._path.glob(f"{_NAME_PATTERN}.part"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                    path.unlink()
+        for path in self._path.glob(f"{_NAME_PATTERN}.kv"):
+            try:
+                with path.open("rb") as file:
+                    header = read_header(file)
+                    if not path.name.startswith(header.key[:16]):
+                        raise DamagedSnapshot("it is from another model")
+                    found.append((os.fstat(file.fileno()).st_mtime, SnapshotFile(path, header)))
+            except (OSError, DamagedSnapshot) as error:
+                self._discard(path, error)
+        for _, entry in sorted(found, key=lambda pair: pair[0]):
+            self._delete(self._shelf.add(entry))
+        self._delete(self._shelf.shrink(self._budget_bytes))
+
+    def _do_chores(self) -> None:
+        while chore := self._chores.get():
+            chore()
+            del chore  # It may hold a snapshot.
+
+    def _write(self, entry: SnapshotFile, header: Header, snapshot: Snapshot) -> None:
+        # No fsync: a file that a power cut spoils fails its checksum, and is only a cache.
+        unfinished = entry.path.with_suffix(".part")
+        try:
+            with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
+                file.writelines(encode(header, snapshot))
+            unfinished.rename(entry.path)
+        except OSError as error:
+            self._discard(unfinished, error, entry)
+        with self._lock:
+            self._unwritten_bytes -= entry.size
+            self._lock.notify_all()
+
+    def _read(self, entry: SnapshotFile, scope: str) -> Snapshot | None:
+        try:
+            with entry.path.open("rb") as file:
+                header = read_header(file)
+                if header.key != entry.scope:
+                    raise DamagedSnapshot("it is from another model")
+                snapshot = read_body(file, header, scope)
+            entry.path.touch()
+        except (OSError, MemoryError, DamagedSnapshot) as error:
+            self._discard(entry.path, error, entry)
+            return None
+        with self._lock:
+            if entry in self._shelf:
+                self._shelf.touch(entry)
+        return snapshot
+
+    def _discard(self, path: Path, reason: Exception, entry: SnapshotFile | None = None) -> None:
+        self._log(Logged("warning", "snapshot dropped", {"file": path.name, "reason": str(reason)}))
+        _unlink(path)
+        with self._lock:
+            if entry and entry in self._shelf:
+                self._shelf.remove(entry)
+
+    def _delete(self, entries: list[SnapshotFile]) -> None:
+        for entry in entries:
+            self._chores.put(partial(_unlink, entry.path))
+
+
+def _key(fingerprint: str, scope: str) -> str:
+    return hashlib.sha256(f"{fingerprint} {scope}".encode()).hexdigest()
+
+
+def _unlink(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

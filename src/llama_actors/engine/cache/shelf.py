@@ -1,0 +1,101 @@
+"""An index of saved prefixes that finds the longest match, and knows which to let go first."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from typing import Generic, TypeVar
+
+from llama_actors.engine.backend import Blob
+from llama_actors.engine.tokens import Tokens, common_length
+
+_NEIGHBOURS = 8
+
+
+class Prefix:
+    """Tokens whose state is held somewhere."""
+
+    scope: str
+    owner: str | None
+    tokens: Tokens
+    checkpoints: Collection[int]
+
+    def usable(self, wanted: Tokens, *, rewindable: bool) -> int:
+        """How many of `wanted` this can supply. The last never counts: decoding it gives the logits."""
+        common = min(common_length(self.tokens, wanted), len(wanted) - 1)
+        if rewindable or common == len(self.tokens):
+            return common
+        return max((at for at in self.checkpoints if at <= common), default=0)
+
+
+class Saved(Prefix):
+    size: int
+
+
+class Snapshot(Saved):
+    def __init__(
+        self, scope: str, owner: str | None, tokens: Tokens, state: Blob, checkpoints: dict[int, Blob]
+    ) -> None:
+        self.scope, self.owner, self.tokens, self.state = scope, owner, tokens, state
+        self.checkpoints: dict[int, Blob] = checkpoints
+        self.size = len(state) + sum(map(len, checkpoints.values())) + len(tokens) * tokens.itemsize
+
+
+Item = TypeVar("Item", bound=Saved)
+
+
+class Shelf(Generic[Item]):
+    def __init__(self) -> None:
+        self.size = 0
+        self._sorted: list[Item] = []
+        self._by_use: OrderedDict[Item, None] = OrderedDict()
+        self._by_owner: dict[str, Item] = {}
+
+    def __iter__(self) -> Iterator[Item]:
+        """Least recently used first."""
+        return iter(self._by_use)
+
+    def __contains__(self, item: Item) -> bool:
+        return item in self._by_use
+
+    def add(self, item: Item) -> list[Item]:
+        """Return what the item replaces: its owner's earlier state."""
+        replaced = self.remove_owner(item.owner) if item.owner else []
+        insort(self._sorted, item, key=_key)
+        self._by_use[item] = None
+        if item.owner:
+            self._by_owner[item.owner] = item
+        self.size += item.size
+        return replaced
+
+    def remove(self, item: Item) -> None:
+        del self._sorted[bisect_left(self._sorted, _key(item), key=_key)]
+        del self._by_use[item]
+        if item.owner:
+            del self._by_owner[item.owner]
+        self.size -= item.size
+
+    def remove_owner(self, owner: str) -> list[Item]:
+        if (item := self._by_owner.get(owner)) is None:
+            return []
+        self.remove(item)
+        return [item]
+
+    def shrink(self, size: int) -> list[Item]:
+        removed = []
+        while self._by_use and self.size > size:
+            removed.append(next(iter(self)))
+            self.remove(removed[-1])
+        return removed
+
+    def touch(self, item: Item) -> None:
+        self._by_use.move_to_end(item)
+
+    def near(self, scope: str, tokens: Tokens) -> list[Item]:
+        """In sorted order the longest common prefix is next door, and the best checkpoint close by."""
+        place = bisect_left(self._sorted, (scope, tokens, 0), key=_key)
+        around = self._sorted[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS]
+        return [item for item in around if item.scope == scope]
+
+
+def _key(item: Saved) -> tuple[str, Tokens, int]:
+    return item.scope, item.tokens, id(item)

@@ -1,0 +1,136 @@
+"""Loads weights into llama.cpp, and opens contexts on them."""
+
+import hashlib
+import os
+import threading
+
+from llama_actors import _native
+from llama_actors.engine import sizing
+from llama_actors.engine.llama_context import LlamaContext
+from llama_actors.engine.llama_files import identity, load_weights
+from llama_actors.engine.protocol import Level, Logged
+from llama_actors.engine.settings import ContextSettings, Limits, WeightsSettings
+from llama_actors.errors import LoadError
+
+_ADAPTIVE_DRAFT_TOKENS = 8
+_ADAPTIVE_DRAFT_TOKENS_WITH_STATE = 3
+"""For an MTP head, which drifts; and for recurrent models, which keep a state for every draft."""
+_LEVELS: dict[str, Level] = {"debug": "debug", "warning": "info", "error": "error"}
+"""llama.cpp warns of much that is as it should be, such as a cache larger than one context."""
+
+
+class LlamaWeights:
+    def __init__(self, settings: WeightsSettings) -> None:
+        self._settings = settings
+        self._monitor = _native.LoadMonitor()
+        self._lock = threading.Lock()  # Making a context can write to the model's parameters.
+        self._loaded: tuple[_native.Model, _native.Model | None] | None = None
+
+    @property
+    def loaded_percent(self) -> int:
+        return int(self._monitor.fraction * 100)
+
+    def cancel_load(self) -> None:
+        self._monitor.cancel()
+
+    def unload(self) -> None:
+        self._loaded = None
+
+    def drain_log(self) -> list[Logged]:
+        return [Logged(_LEVELS[level], "llama.cpp", {"line": line}) for level, line in _native.drain_log()]
+
+    def open(self, settings: ContextSettings) -> LlamaContext:
+        with self._lock:
+            model, head = self._loaded = self._loaded or load_weights(self._settings, self._monitor)
+            try:
+                return self._open(model, head, settings)
+            except (_native.NativeError, ValueError) as error:
+                advice = (
+                    "; give this model's own head, or set speculation='off'" if "MTP" in str(error) else ""
+                )
+                raise LoadError(
+                    f"cannot open {os.fsdecode(self._settings.parts[0])}: {error}{advice}"
+                ) from None
+
+    def _open(
+        self, model: _native.Model, head: _native.Model | None, settings: ContextSettings
+    ) -> LlamaContext:
+        parameters = _parameters(settings)
+        bytes_per_token, recurrent_bytes, window_bytes = _measure(model, parameters)
+        drafts = settings.draft_tokens
+        if drafts is None:
+            drafts = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if head or recurrent_bytes else _ADAPTIVE_DRAFT_TOKENS
+        footprint = sizing.Footprint(bytes_per_token, recurrent_bytes * (1 + drafts) + window_bytes)
+        memory_bytes = sizing.memory_bytes()
+        sizes = sizing.choose_sizes(settings, model.trained_context, footprint, memory_bytes)
+        if not _native.supports_gpu():
+            sizing.check_fits(sizes, footprint, memory_bytes)
+
+        parameters.cache_size = sizes.cache_size
+        parameters.sequences = sizes.slots
+        parameters.draft_tokens = drafts
+        parameters.batch_size = max(settings.batch_size, sizes.slots * (1 + drafts) + 1)
+        context = _native.Context(model, parameters, head)
+        if settings.draft_tokens and not context.max_drafts:
+            raise LoadError("llama.cpp cannot take drafts back on this architecture; set speculation='off'")
+        ram_cache_bytes = settings.ram_cache_bytes
+        limits = Limits(
+            context_size=sizes.context_size,
+            slots=sizes.slots,
+            cache_size=sizes.cache_size,
+            batch_size=parameters.batch_size,
+            threads=parameters.threads,
+            ram_cache_bytes=min(1 << 30, memory_bytes // 16) if ram_cache_bytes is None else ram_cache_bytes,
+            bytes_per_token=bytes_per_token,
+            rewindable=context.rewindable,
+            drafter=("mtp" if head else "prompt_lookup") if context.max_drafts else None,
+            draft_tokens=context.max_drafts,
+            fingerprint=self._fingerprint(context, settings),
+            parameters=model.parameters,
+            weights_bytes=model.size_bytes,
+        )
+        return LlamaContext(model, context, limits)
+
+    def _fingerprint(self, context: _native.Context, settings: ContextSettings) -> str:
+        """The native fingerprint covers the state's layout and version. This adds what decides its values."""
+        files = [*self._settings.parts, *filter(None, [self._settings.head])]
+        facts = (
+            context.fingerprint,
+            [identity(path) for path in files],
+            [(identity(path), scale) for path, scale in settings.adapters],
+            (settings.rope_scaling, settings.rope_factor, settings.rope_base, settings.rope_original_context),
+        )
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _parameters(settings: ContextSettings) -> _native.ContextParameters:
+    parameters = _native.ContextParameters()
+    parameters.threads = settings.threads or sizing.usable_cores()
+    parameters.key_type, parameters.value_type = settings.kv_type
+    for name in (
+        "flash_attention",
+        "rope_scaling",
+        "rope_factor",
+        "rope_base",
+        "rope_original_context",
+        "adapters",
+    ):
+        setattr(parameters, name, getattr(settings, name))
+    return parameters
+
+
+def _measure(model: _native.Model, parameters: _native.ContextParameters) -> tuple[int, int, int]:
+    """Bytes of state for each token, for a slot's recurrent layers, and for its sliding window.
+
+    Architectures lay out their memory in too many ways to compute this. So a small context decodes two
+    tokens, which also pages the weights in and shows at once whether the model can run at all.
+    """
+    probe = _native.Context(model, parameters)
+    whole, partial = [], []
+    for _ in range(2):
+        probe.run([(0, [max(model.bos, 0)], 0)])
+        whole.append(len(probe.save(0)))
+        partial.append(len(probe.checkpoint(0)))
+    window_growth = partial[1] - partial[0]
+    recurrent_bytes = 0 if probe.rewindable or model.sliding_window else partial[0]
+    return whole[1] - whole[0] - window_growth, recurrent_bytes, window_growth * model.sliding_window

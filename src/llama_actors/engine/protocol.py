@@ -1,0 +1,143 @@
+"""Commands down to a host and events up from it, the same over every transport.
+
+A host holds the weights and any number of numbered engines. It answers each `Submit` with
+`Output`s, of which exactly the last has an ending, unless the engine is `Closed` first.
+"""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from llama_actors.engine.settings import ContextSettings, Limits
+
+
+class Frame(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Sampling(Struct, frozen=True, array_like=True):
+    """The defaults are llama.cpp's."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    penalty_window: int = 64
+    seed: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+
+
+class Open(Frame, frozen=True):
+    """Start an engine. The first one loads the weights."""
+
+    engine: int
+    settings: ContextSettings
+
+
+class Close(Frame, frozen=True):
+    """Stop an engine at once, dropping its requests."""
+
+    engine: int
+
+
+class Submit(Frame, frozen=True):
+    engine: int
+    request: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+    priority: int = 0
+    scope: str = ""
+    owner: str | None = None
+    """The session whose state this is. That state is always worth keeping, and replaces its last."""
+    boundaries: tuple[int, ...] = ()
+    """Positions at which a later prompt is likely to part from this one."""
+    generated: tuple[int, ...] = ()
+    """Output already received, when the request resumes after a crash."""
+
+
+class Cancel(Frame, frozen=True):
+    engine: int
+    request: int
+
+
+class Forget(Frame, frozen=True):
+    """Drop a session's state from every tier."""
+
+    engine: int
+    owner: str
+
+
+class Ping(Frame, frozen=True):
+    pass
+
+
+Command: TypeAlias = Open | Close | Submit | Cancel | Forget | Ping
+
+Ending: TypeAlias = Literal["stop", "length", "cancelled", "failed"]
+Sample: TypeAlias = tuple[int, float, list[tuple[int, float]]]
+"""A token, its logprob and the likeliest alternatives. The token is -1 if none could be chosen."""
+
+
+class Output(Struct, array_like=True):
+    """What one step did for one request."""
+
+    request: int
+    samples: list[Sample] = []
+    text: str = ""
+    drafted: int = 0
+    accepted: int = 0
+    ending: Ending | None = None
+
+
+class Gauges(Struct, frozen=True, array_like=True):
+    kv_bytes: int = 0
+    ram_bytes: int = 0
+    disk_bytes: int = 0
+
+
+class Report(Frame, frozen=True):
+    """Sent after each step, and before one that starts a request, so that a crash can be traced to it."""
+
+    engine: int
+    gauges: Gauges
+    started: list[tuple[int, int]] = []
+    """Requests about to be computed, with how many of their tokens were cached."""
+    paused: list[int] = []
+    outputs: list[Output] = []
+    prefilled_tokens: int = 0
+
+
+class Opened(Frame, frozen=True):
+    engine: int
+    limits: Limits
+
+
+class Closed(Frame, frozen=True):
+    """An engine's last event. Its context is already freed."""
+
+    engine: int
+    error: str | None = None
+
+
+class Pong(Frame, frozen=True):
+    loaded_percent: int
+    pulses: dict[int, int]
+    """For each busy engine, a number that changes for as long as it makes progress."""
+
+
+Level: TypeAlias = Literal["debug", "info", "warning", "error"]
+
+
+class Logged(Frame, frozen=True):
+    level: Level
+    event: str
+    fields: dict[str, str | int] = {}
+
+
+Event: TypeAlias = Report | Opened | Closed | Pong | Logged

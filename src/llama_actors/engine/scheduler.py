@@ -1,0 +1,162 @@
+"""Chooses what each step computes, and what is kept of it. No I/O, no clock and no native import."""
+
+from dataclasses import dataclass, field
+from itertools import count
+
+from llama_actors.engine.admission import Admission
+from llama_actors.engine.backend import Backend, Entry
+from llama_actors.engine.cache.prefixes import PrefixCache
+from llama_actors.engine.job import Job
+from llama_actors.engine.pacing import Pacer
+from llama_actors.engine.protocol import Output, Sample, Submit
+from llama_actors.engine.settings import ContextSettings
+from llama_actors.engine.speculation import Speculator
+
+_MOST_STEPS_PASSED_OVER = 4
+
+
+@dataclass(slots=True)
+class Part:
+    """One job's share of a step: tokens that it already has, then any guesses at the next."""
+
+    job: Job
+    known: list[int]
+    drafts: list[int] = field(default_factory=list)
+    dropped: int = 0
+
+    def entry(self) -> Entry:
+        samples = 1 + len(self.drafts) if len(self.known) == self.job.remaining else 0
+        return self.job.claim.index, self.known + self.drafts, samples
+
+
+@dataclass(slots=True)
+class Step:
+    streams: list[Part] = field(default_factory=list)
+    chunks: list[Part] = field(default_factory=list)
+    started: list[tuple[int, int]] = field(default_factory=list)
+    paused: list[int] = field(default_factory=list)
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.streams + self.chunks
+
+
+class Scheduler:
+    """A step is `plan`, `draft`, the backend's run, `apply` and `commit`."""
+
+    def __init__(self, backend: Backend, cache: PrefixCache, settings: ContextSettings) -> None:
+        self._backend = backend
+        self._cache = cache
+        self._admission = Admission(backend, cache)
+        self._pacer = Pacer(settings.step_budget_seconds, backend.limits.batch_size)
+        self._speculator = Speculator(backend, adaptive=settings.draft_tokens is None)
+        self._jobs: dict[int, Job] = {}
+        self._arrivals = count()
+        self._unannounced: set[Job] = set()
+
+    def submit(self, request: Submit) -> None:
+        job = self._jobs[request.request] = Job(request, next(self._arrivals), self._backend)
+        self._admission.add(job)
+
+    def cancel(self, request: int) -> list[Output]:
+        """Between steps a job's state is always in order, so this only has to let go of it."""
+        if (job := self._jobs.get(request)) is None:
+            return []
+        self._finish(job)
+        return [job.end(Output(request), "cancelled")]
+
+    def plan(self, *, cramped: bool = False) -> Step:
+        """`cramped` says that the last run found no room, whatever our own count of cells is."""
+        step = Step()
+        if cramped and not self._cache.evict_one():
+            self._pause(step)
+        if not cramped:
+            self._unannounced.update(self._admission.seat())
+        while not self._cache.make_room(max(len(streams := self._seated(streaming=True)), 1)):
+            self._pause(step)
+        step.streams = [Part(job, [job.tokens[-1]]) for job in streams]
+        self._add_chunks(step)
+        for part in step.parts:
+            if part.job in self._unannounced:
+                self._unannounced.remove(part.job)
+                step.started.append((part.job.request.request, part.job.computed))
+        return step
+
+    def draft(self, step: Step) -> None:
+        rows = sum(len(part.known) for part in step.parts)
+        wanted = min(
+            len(step.streams) * self._backend.limits.draft_tokens, self._backend.limits.batch_size - rows
+        )
+        self._cache.make_room(rows + wanted)
+        spare_rows = min(wanted, self._cache.free_cells - rows)
+        drafts = self._speculator.draft([part.job for part in step.streams], spare_rows)
+        for part in step.streams:
+            part.drafts = drafts.get(part.job, [])
+
+    def apply(self, step: Step, results: list[list[Sample]]) -> list[Output]:
+        outputs = []
+        for part, samples in zip(step.parts, results, strict=True):
+            if samples:
+                output = part.job.take(samples)
+                self._speculator.score(part.job, [sample[0] for sample in output.samples])
+                # The last token kept is not decoded yet; each one before it is an accepted draft.
+                output.drafted, output.accepted = len(part.drafts), max(len(output.samples) - 1, 0)
+                part.dropped = output.drafted - output.accepted
+                outputs.append(output)
+        return outputs
+
+    def commit(self, step: Step, outputs: list[Output]) -> None:
+        """Put every sequence in order. Only after this may an ending be reported, or a slot reused."""
+        dropped = [part.dropped for part in step.parts]
+        if any(dropped) or self._backend.limits.drafter == "mtp":
+            self._backend.commit(dropped)
+        for part in step.parts:
+            self._cache.extend(part.job.claim, len(part.known) + len(part.drafts) - part.dropped)
+        for output in outputs:
+            if output.ending:
+                self._finish(self._jobs[output.request])
+
+    def record(self, step: Step, seconds: float) -> None:
+        draft_rows = sum(len(part.drafts) for part in step.streams)
+        if prompt_rows := sum(len(part.known) for part in step.chunks):
+            self._pacer.record(len(step.streams) + draft_rows + prompt_rows, prompt_rows, seconds)
+        else:
+            self._speculator.record(len(step.streams), draft_rows, seconds)
+
+    def _seated(self, *, streaming: bool) -> list[Job]:
+        jobs = [
+            job for job in self._admission.admitted if job.claim.slot and (job.remaining == 1) == streaming
+        ]
+        # In slot order, llama.cpp can more often reuse the last step's graph.
+        return sorted(jobs, key=lambda job: job.claim.index)
+
+    def _add_chunks(self, step: Step) -> None:
+        prefilling = self._seated(streaming=False)
+        if not prefilling:
+            return
+        streams = len(step.streams)
+        rows = min(self._pacer.rows(streams), streams + sum(job.remaining for job in prefilling))
+        self._cache.make_room(rows)
+        rows = min(rows, self._cache.free_cells) - streams
+        for job in sorted(prefilling, key=_prefill_order):
+            size = min(rows, self._cache.next_stop(job.claim) - job.computed)
+            job.steps_passed_over = 0 if size else job.steps_passed_over + 1
+            if size:
+                step.chunks.append(Part(job, job.tokens[job.computed : job.computed + size].tolist()))
+                rows -= size
+
+    def _pause(self, step: Step) -> None:
+        job = self._admission.pause_least_urgent()
+        self._unannounced.discard(job)
+        step.paused.append(job.request.request)
+
+    def _finish(self, job: Job) -> None:
+        del self._jobs[job.request.request]
+        self._unannounced.discard(job)
+        self._admission.remove(job)
+
+
+def _prefill_order(job: Job) -> tuple[int, int, int]:
+    """Whoever is starving, then by priority, then whoever will be done soonest."""
+    starving = job.steps_passed_over if job.steps_passed_over >= _MOST_STEPS_PASSED_OVER else 0
+    return -starving, -job.request.priority, job.remaining
