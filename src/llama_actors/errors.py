@@ -52,3 +52,11 @@ class ActorStopped(LlamaError):
 
 class TooManyRestarts(LlamaError):
     """A supervisor spent its restart budget and gave up. The last crash is the `__cause__`."""
+
+
+class StoreError(LlamaError):
+    """The transcripts' file cannot be read or written. What it held is untouched."""
+
+
+class SessionConflict(StoreError):
+    """Another process changed this session first. The session now shows that process's history."""

@@ -1,0 +1,97 @@
+"""Makes prompts, in worker threads."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+import anyio
+
+from llama_actors.chat.tokenizer import Tokenizer
+from llama_actors.messages import Message, as_dict
+
+if TYPE_CHECKING:
+    from llama_actors.chat.template import ChatTemplate
+
+MOST_CHARACTERS = 1 << 23
+"""In one prompt: about two million tokens of English."""
+_LONG_CHARACTERS = 1 << 16
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: list[int]
+    boundaries: tuple[int, ...]
+    """Where a later prompt is likely to part from this one."""
+
+
+class Prompts:
+    def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
+        self.tokenizer = tokenizer
+        self._source = template
+        # One at a time keeps requests in the order they were made. Long texts have a line of their own.
+        self._short, self._long = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
+
+    async def chat(self, messages: Sequence[Message]) -> Prompt:
+        if not messages:
+            raise ValueError("a chat needs at least one message")
+        return await self._in_thread(characters_in(messages), lambda: self._render(messages))
+
+    async def raw(self, prompt: str | list[int]) -> Prompt:
+        tokens = self.tokenizer.with_bos(await self.tokenize(prompt)) if isinstance(prompt, str) else prompt
+        if not tokens:
+            raise ValueError("the prompt is empty, and this model has no start token to continue from")
+        return Prompt(tokens, (len(tokens) - 1,))
+
+    async def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        tokenizer = self.tokenizer
+        return await self._in_thread(
+            len(text), lambda: tokenizer.encode(text if special else tokenizer.mask(text))
+        )
+
+    async def detokenize(self, tokens: list[int], *, special: bool) -> str:
+        return await self._in_thread(len(tokens), lambda: self.tokenizer.decode(tokens, special=special))
+
+    @cached_property
+    def template(self) -> "ChatTemplate":
+        from llama_actors.chat.template import ChatTemplate  # Jinja2 is slow to import.
+
+        if self._source is None:
+            raise ValueError(
+                "this model has no chat template; use complete(), or open it with chat_template=..."
+            )
+        return ChatTemplate(self._source)
+
+    def _render(self, messages: Sequence[Message]) -> Prompt:
+        tokenizer = self.tokenizer
+        try:
+            text = self.template.render(
+                messages=tokenizer.mask([as_dict(message) for message in messages]),
+                add_generation_prompt=True,
+                bos_token=tokenizer.bos_text,
+                eos_token=tokenizer.eos_text,
+            )
+        except ValueError as error:
+            raise ValueError(tokenizer.unmask(str(error))) from None
+        tokens = tokenizer.with_bos(tokenizer.encode(text))
+        if not tokens:
+            raise ValueError("the chat template made an empty prompt of these messages")
+        # The system prompt ends at the first end-of-turn token. What follows the last one is the
+        # opening of the reply, which some templates write differently once the reply is history.
+        turn_ends = [
+            at for at, token in enumerate(tokens[:-1], 1) if token in tokenizer.end_tokens and at > 1
+        ]
+        return Prompt(tokens, (turn_ends[0], turn_ends[-1]) if turn_ends else (len(tokens) - 1,))
+
+    async def _in_thread(self, characters: int, work: Callable[[], Result]) -> Result:
+        if characters > MOST_CHARACTERS:
+            raise ValueError(f"the text has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}")
+        limiter = self._long if characters > _LONG_CHARACTERS else self._short
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
+
+
+def characters_in(messages: Sequence[Message]) -> int:
+    """Each message counts for a few more than its own, since a template wraps it."""
+    return sum(8 + len(message.content) + len(message.reasoning) for message in messages)

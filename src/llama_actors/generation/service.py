@@ -1,0 +1,79 @@
+"""The way in for a request, whether it comes from a model's handle or from a session."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from llama_actors.actors.failures import afresh
+from llama_actors.chat.prompts import Prompt, Prompts
+from llama_actors.engine.protocol import Sampling
+from llama_actors.engine.settings import Limits
+from llama_actors.errors import ContextOverflow, LlamaError, Overloaded
+from llama_actors.generation.call import Call
+from llama_actors.generation.dispatcher import Dispatcher
+from llama_actors.generation.engines import SHARED, Engines
+from llama_actors.generation.options import Options, parse_options
+from llama_actors.generation.request import Request
+from llama_actors.replies import Reply
+
+
+class Service:
+    """It is made when the model first opens, and lasts through every restart."""
+
+    def __init__(self, prompts: Prompts, defaults: Sampling, limits: Limits, max_queue: int | None) -> None:
+        self.prompts = prompts
+        self.limits = limits
+        self.engines = Engines()
+        self.dispatcher = Dispatcher(self.engines)
+        self._defaults = defaults
+        self._max_queue = max_queue
+        self._preparing = 0
+        self._pid = os.getpid()
+
+    def check_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "this model was opened before a fork, and belongs to the parent; open it in this process"
+            )
+        if self.engines.stopped:
+            raise afresh(self.engines.stopped)
+
+    def parse(self, options: Mapping[str, Any]) -> Options:
+        self.check_usable()
+        return parse_options(options, self._defaults, self.prompts.tokenizer.size)
+
+    @contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        """Hold a place while the prompt is made, so that a flood is refused before it costs anything."""
+        self.check_usable()
+        load = self._preparing + len(self.dispatcher.requests) - len(self.dispatcher.cancelling)
+        if self._max_queue is not None and load >= self.limits.slots + self._max_queue:
+            raise Overloaded(
+                f"all {self.limits.slots} slots are taken and the queue is full (max_queue={self._max_queue})"
+            )
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
+    def submit(
+        self,
+        call: Call,
+        prompt: Prompt,
+        options: Options,
+        on_end: Callable[[Reply | LlamaError], None],
+        *,
+        engine: int = SHARED,
+        owner: str | None = None,
+    ) -> None:
+        """Once this returns, `on_end` will be called exactly once."""
+        self.check_usable()
+        room = self.limits.context_size - len(prompt.tokens)
+        if room < 1:
+            raise ContextOverflow(len(prompt.tokens), self.limits.context_size)
+        max_tokens = min(options.max_tokens or room, room)
+        self.dispatcher.submit(
+            Request(call, prompt, options, max_tokens, self.prompts.tokenizer, on_end, engine, owner)
+        )

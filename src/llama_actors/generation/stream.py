@@ -1,0 +1,73 @@
+"""A reply, as it is written."""
+
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+from anyio.lowlevel import checkpoint
+
+from llama_actors.generation.call import Call
+from llama_actors.replies import Done, Event, Reply
+
+
+class Stream:
+    """Gives `Text` events and then `Done`, or raises. Leaving its `async with` block cancels it.
+
+    The block holds no cancel scope or task group, so it is safe to `yield` inside it.
+    """
+
+    def __init__(self, start: Callable[[Call], Awaitable[object]]) -> None:
+        self._call = Call(streaming=True)
+        self._start: Callable[[Call], Awaitable[object]] | None = start
+        self._finished = False
+
+    def cancel(self) -> None:
+        """Stop generating. `Done` still follows, with the text so far. Calling it again does nothing."""
+        self._call.cancel()
+
+    async def __aenter__(self) -> Self:
+        if start := self._start:
+            self._start = None
+            try:
+                await start(self._call)
+            except BaseException:
+                self._finished = True
+                self._call.cancel()
+                self._call.changed.notify()
+                raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._call.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        call = self._call
+        if self._start:
+            await self.__aenter__()
+        if call.unread or call.ending:
+            await checkpoint()
+        while not self._finished:
+            if call.unread:
+                call.read.append(call.unread[0].text)
+                return call.unread.popleft()
+            if call.ending:
+                self._finished = True
+                return Done(await call.result())
+            await call.changed.wait()
+        raise StopAsyncIteration
+
+    def __del__(self) -> None:
+        # The collector may run on any thread, so this only raises the flag, and the actor acts on it.
+        self._call.cancelled = True
+
+
+async def reply_to(start: Callable[[Call], Awaitable[object]]) -> Reply:
+    """Run a request whose caller wants only its ending."""
+    call = Call(streaming=False)
+    try:
+        await start(call)
+        return await call.result()
+    finally:
+        call.cancel()  # Synchronous, because `Task.cancel()` cuts through every shield.

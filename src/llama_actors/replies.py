@@ -1,0 +1,73 @@
+"""What a request gives back."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """The part of the prompt that did not have to be computed."""
+    completion_tokens: int = 0
+    """The end-of-generation token counts, if there was one."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timings:
+    """The three phases follow one another, from the moment that the prompt was tokenized."""
+
+    queue_seconds: float = 0
+    prompt_seconds: float = 0
+    """Until the first token."""
+    generation_seconds: float = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Logprob:
+    """A token's probability according to the model, before bias, penalties and temperature."""
+
+    token: int
+    piece: bytes
+    """Its bytes, which may be only part of a character."""
+    logprob: float
+    alternatives: tuple["Logprob", ...] = ()
+    """The likeliest tokens at this position, likeliest first."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reply:
+    text: str = ""
+    finish_reason: FinishReason
+    """`"error"` appears only on the partial reply that an exception carries."""
+    usage: Usage = Usage()
+    timings: Timings = Timings()
+    logprobs: tuple[Logprob, ...] = ()
+    """One for each completion token, if they were asked for."""
+    trimmed_messages: int = 0
+    """How many messages of a session's history were left out of the prompt to make it fit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """The next piece of the reply: whole characters, and never part of a stop string."""
+
+    text: str
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+    """Those of the tokens sampled since the last piece."""
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    """The last event of a stream that does not raise."""
+
+    reply: Reply
+
+
+Event: TypeAlias = Text | Done
+"""New kinds may appear, so ignore those that you do not know."""

@@ -1,0 +1,48 @@
+"""Checks keyword options once, at the boundary."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from functools import cache
+from typing import Any, get_type_hints
+
+import msgspec
+
+
+def checked(options: Mapping[str, Any], schema: Any, *, unchecked: Collection[str] = ()) -> dict[str, Any]:
+    """Return the options that are not `None`, each converted to its type in the TypedDict `schema`."""
+    types = _types(schema)
+    for name in options.keys() - types.keys():
+        guesses = "".join(
+            f"; did you mean {guess!r}?" for guess in difflib.get_close_matches(name, types, n=1)
+        )
+        raise TypeError(f"there is no option called {name!r}{guesses}")
+    return {
+        name: value if name in unchecked else converted(name, value, types[name])
+        for name, value in options.items()
+        if value is not None
+    }
+
+
+def converted(name: str, value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        wrong_type = "`, got `" in str(error)
+        raise (TypeError if wrong_type else ValueError)(f"{name}: {error}") from None
+
+
+def checked_text(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a str, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{name} has a lone surrogate at index {error.start}, so it is not valid Unicode"
+        ) from None
+    return text
+
+
+@cache
+def _types(schema: Any) -> dict[str, Any]:
+    return get_type_hints(schema, include_extras=True)
