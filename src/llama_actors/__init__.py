@@ -1,1 +1,76 @@
-"""An asyncio and trio actor runtime for concurrent llama.cpp generation."""
+"""An asyncio and trio actor runtime for concurrent llama.cpp generation.
+
+What this module and `llama_actors.actors` export is the public API. The rest may change.
+"""
+
+from llama_actors.actors import (
+    Actor,
+    ActorRef,
+    ActorSpec,
+    Supervised,
+    Supervisor,
+    SupervisorSpec,
+    open_supervisor,
+)
+from llama_actors.errors import (
+    ActorCrashed,
+    ActorStopped,
+    ContextOverflow,
+    InvalidOutput,
+    LlamaError,
+    LoadError,
+    Overloaded,
+    SessionConflict,
+    StoreError,
+    TooManyRestarts,
+)
+from llama_actors.generation.options import RequestOptions
+from llama_actors.generation.stream import Stream
+from llama_actors.messages import Message, ToolCall
+from llama_actors.progress import Progress
+from llama_actors.replies import Done, Logprob, Reply, Text, Timings, Usage
+from llama_actors.runtime.handle import Model
+from llama_actors.runtime.options import MTP, ModelOptions, PromptLookup
+from llama_actors.runtime.spec import ModelSpec, open_model
+from llama_actors.runtime.status import ModelInfo, Stats
+from llama_actors.sessions.handle import Session
+
+__all__ = [
+    "MTP",
+    "Actor",
+    "ActorCrashed",
+    "ActorRef",
+    "ActorSpec",
+    "ActorStopped",
+    "ContextOverflow",
+    "Done",
+    "InvalidOutput",
+    "LlamaError",
+    "LoadError",
+    "Logprob",
+    "Message",
+    "Model",
+    "ModelInfo",
+    "ModelOptions",
+    "ModelSpec",
+    "Overloaded",
+    "Progress",
+    "PromptLookup",
+    "Reply",
+    "RequestOptions",
+    "Session",
+    "SessionConflict",
+    "Stats",
+    "StoreError",
+    "Stream",
+    "Supervised",
+    "Supervisor",
+    "SupervisorSpec",
+    "Text",
+    "Timings",
+    "TooManyRestarts",
+    "ToolCall",
+    "Usage",
+    "open_model",
+    "open_supervisor",
+]

@@ -1,0 +1,1 @@
+"""The model actor, its handle and its spec."""

@@ -1,0 +1,82 @@
+"""Finds a model's files, and reads what the application's process needs from them."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from llama_actors.actors.tasks import open_bare_task_group
+from llama_actors.chat.tokenizer import Tokenizer
+from llama_actors.engine.llama_files import load_vocabulary
+from llama_actors.errors import LoadError
+from llama_actors.generation.adapters import StrPath, absolute
+from llama_actors.models import check_gguf, resolve
+from llama_actors.models.files import part_names
+from llama_actors.progress import Progress
+
+PROGRESS_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    parts: tuple[bytes, ...]
+    metadata: dict[str, str]
+    tokenizer: Tokenizer
+
+
+class _Abandoned(BaseException):
+    pass
+
+
+async def find_files(
+    source: StrPath, options: Mapping[str, Any], on_progress: Callable[[Progress], object]
+) -> ModelFiles:
+    """Cancelling returns at once. The worker thread stops, and tidies up, at its next report."""
+    latest: dict[str, Progress] = {}
+    abandoned = threading.Event()
+
+    def report(progress: Progress) -> None:
+        if abandoned.is_set():
+            raise _Abandoned
+        latest[progress.stage] = progress
+
+    def pass_on() -> None:
+        for stage in list(latest):
+            on_progress(latest.pop(stage))
+
+    async def keep_passing_on() -> None:
+        while True:
+            await anyio.sleep(PROGRESS_SECONDS)
+            pass_on()
+
+    def work() -> ModelFiles:
+        return _read(resolve(source, quantization=options.get("quantization"), report=report), options)
+
+    async with open_bare_task_group() as group:
+        group.start_soon(keep_passing_on)
+        try:
+            files = await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+        finally:
+            abandoned.set()
+            group.cancel_scope.cancel()
+    pass_on()
+    return files
+
+
+def _read(path: Path, options: Mapping[str, Any]) -> ModelFiles:
+    for extra in filter(None, [options.get("head"), *(adapter for adapter, _ in options["adapters"])]):
+        check_gguf(os.fsdecode(extra))
+    vocabulary = load_vocabulary(absolute(path))
+    metadata = vocabulary.metadata()
+    architecture = metadata.get("general.architecture")
+    if (
+        metadata.get(f"{architecture}.attention.causal") == "false"
+        or metadata.get(f"{architecture}.pooling_type", "0") != "0"
+    ):
+        raise LoadError(f"{path} is an embedding model, and cannot generate text; open a chat or base model")
+    parts = tuple(absolute(path.with_name(name)) for name in part_names(path.name))
+    return ModelFiles(parts, metadata, Tokenizer(vocabulary))

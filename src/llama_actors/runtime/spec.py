@@ -1,0 +1,41 @@
+"""The two ways to start a model."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Unpack
+
+from llama_actors.actors import Child, open_supervisor
+from llama_actors.generation.adapters import StrPath
+from llama_actors.runtime.actor import MAX_RESTARTS, PERIOD_SECONDS, ModelActor
+from llama_actors.runtime.handle import Model
+from llama_actors.runtime.options import ModelOptions, parse_model_options
+
+
+class ModelSpec:
+    """A model for `Supervisor.start`.
+
+    It spends its supervisor's restart budget, unless `max_restarts` or `period` gives it its own.
+    """
+
+    def __init__(self, source: StrPath, **options: Unpack[ModelOptions]) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"a model's source must be a str or a path, not {type(source).__name__}")
+        self._source = source
+        self._options = parse_model_options(options)
+
+    def build(self) -> Child[Model]:
+        return ModelActor(self._source, self._options)
+
+
+@asynccontextmanager
+async def open_model(source: StrPath, **options: Unpack[ModelOptions]) -> AsyncIterator[Model]:
+    """Run a model, under a supervisor of its own, until the block ends.
+
+    `source` is a GGUF file, a checkpoint folder, `org/repo` or `org/repo:Q4_K_M`.
+    """
+    spec = ModelSpec(source, **options)
+    max_restarts = spec._options.pop("max_restarts", MAX_RESTARTS)
+    period = spec._options.pop("period", PERIOD_SECONDS)
+    async with open_supervisor(max_restarts=max_restarts, period=period) as supervisor:
+        yield await supervisor.start(spec)

@@ -1,0 +1,1 @@
+"""Named conversations. The transcript is the truth, and KV state only a cache of it."""

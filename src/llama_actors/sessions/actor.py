@@ -1,0 +1,157 @@
+"""The session actor. It owns one transcript, and does one errand at a time."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import anyio
+
+from llama_actors.actors import Child, Incarnation, Mailbox
+from llama_actors.actors.failures import afresh, caused_by
+from llama_actors.engine.settings import ContextSettings
+from llama_actors.errors import ActorCrashed, ActorStopped, SessionConflict, StoreError
+from llama_actors.generation.engines import SHARED
+from llama_actors.generation.service import Service
+from llama_actors.replies import Reply
+from llama_actors.sessions.errands import Edit, TurnErrand
+from llama_actors.sessions.store import Store
+from llama_actors.sessions.transcript import Transcript, Turn
+from llama_actors.sessions.turn import take_turn
+
+_MAILBOX_SIZE = 1024
+
+_errand_under_way: ContextVar[TurnErrand | Edit | None] = ContextVar("errand_under_way", default=None)
+
+
+class SessionActor(Child[Any]):
+    budget = (5, 60.0)
+    transcript: Transcript
+
+    def __init__(
+        self,
+        name: str,
+        seed: Transcript,
+        options: dict[str, Any],
+        dedicated: ContextSettings | None,
+        service: Service,
+        store: Store,
+        on_gone: Callable[["SessionActor"], None],
+    ) -> None:
+        self.name = name
+        self.options = options
+        self.service = service
+        self.engine = SHARED
+        self.has_lived = self.closing = False
+        self._dedicated = dedicated
+        self._seed = seed
+        self._store = store
+        self._on_gone = on_gone
+        self._mailbox = Mailbox[TurnErrand | Edit](_MAILBOX_SIZE)
+        self._errand: TurnErrand | Edit | None = None
+        self._stopped: ActorStopped | None = None
+
+    def build(self) -> "SessionActor":
+        return self
+
+    async def post(self, errand: TurnErrand | Edit) -> None:
+        self.service.check_usable()
+        if self._errand and _errand_under_way.get() is self._errand:
+            raise RuntimeError(
+                f"session {self.name!r} was used from inside its own turn, which would wait for ever"
+            )
+        await self._mailbox.put(errand)
+
+    async def post_turn(self, errand: TurnErrand) -> None:
+        def withdraw() -> None:
+            self._mailbox.discard(errand)
+            errand.call.end(Reply(finish_reason="cancelled"))
+
+        await self.post(errand)
+        errand.call.on_cancel = withdraw
+        if errand.call.cancelled:
+            withdraw()
+
+    async def edit(self, edit: Edit) -> None:
+        await self.post(edit)
+        try:
+            await edit.wait()
+        finally:
+            self._mailbox.discard(edit)
+
+    async def revise(
+        self,
+        *,
+        system: str | None = None,
+        drop: int = 0,
+        add: Sequence[Turn] = (),
+        window: tuple[int, int] = (0, 0),
+    ) -> None:
+        transcript = self.transcript
+        system = transcript.system if system is None else system
+        with anyio.CancelScope(shield=True):
+            try:
+                await self._store.revise(
+                    transcript, system=system, keep=len(transcript.turns) - drop, add=add, window=window
+                )
+            except SessionConflict:
+                await self._load(Transcript(transcript.system))
+                raise
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        self.has_lived = True
+        if self._dedicated:
+            self.engine = self.service.engines.add(self._dedicated)
+        try:
+            yield
+        finally:
+            if self.engine != SHARED:
+                with anyio.CancelScope(shield=True):
+                    await self.service.engines.remove(self.engine)
+            self._on_gone(self)
+
+    async def run(self, incarnation: Incarnation) -> None:
+        if self.engine != SHARED:
+            await self.service.engines.wait_until_open(self.engine)
+        await self._load(self._seed)
+        self._seed = Transcript(self.transcript.system)
+        incarnation.started()
+        while await self._do(await self._mailbox.get()):
+            pass
+
+    def closed(self, reason: ActorStopped) -> None:
+        self.closing, self._stopped = True, reason
+        for errand in self._mailbox.close(reason):
+            errand.fail(afresh(reason))
+
+    async def _load(self, seed: Transcript) -> None:
+        # Another process may create the session between the two calls, or delete it.
+        while not (
+            transcript := await self._store.load(self.name) or await self._store.create(self.name, seed)
+        ):
+            pass
+        self.transcript = transcript
+
+    async def _do(self, errand: TurnErrand | Edit) -> bool:
+        """Return whether to go on."""
+        self._errand = errand
+        context = _errand_under_way.set(errand)
+        try:
+            if isinstance(errand, TurnErrand):
+                errand.call.end(await take_turn(self, errand))
+                return True
+            try:
+                await errand.work() if errand.work else None
+            except (ValueError, StoreError) as error:
+                errand.fail(error)
+            self.closing = self.closing or errand.work is None
+            errand.finish()
+            return errand.work is not None
+        except BaseException as error:
+            crashed = caused_by(error, ActorCrashed(f"session {self.name!r} crashed: {error!r}"))
+            errand.fail(afresh(self._stopped) if self._stopped else crashed)
+            raise
+        finally:
+            self._errand = None
+            _errand_under_way.reset(context)
