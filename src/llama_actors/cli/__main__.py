@@ -1,0 +1,3 @@
+from llama_actors.cli import main
+
+main()
