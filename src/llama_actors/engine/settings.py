@@ -22,7 +22,7 @@ class ContextSettings(Struct, frozen=True, kw_only=True):
     slots: int | None = None
     cache_size: int | None = None
     batch_size: int = 512
-    step_budget_seconds: float = 0.1
+    step_budget_seconds: float = 0.2
     threads: int | None = None
     kv_type: tuple[str, str] = ("f16", "f16")
     flash_attention: bool | None = None

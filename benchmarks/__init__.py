@@ -1,0 +1,1 @@
+"""Speed, as ratios from interleaved runs. docs/performance.md has the figures and the method."""
