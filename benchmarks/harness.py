@@ -14,36 +14,6 @@ _WORDS = (
     "river stone market window garden letter winter engine doctor forest bridge silver morning island "
     "teacher kitchen planet animal story village yellow quiet open small early follow carry build watch"
 )
-    "river",
-    "stone",
-    "market",
-    "window",
-    "garden",
-    "letter",
-    "winter",
-    "engine",
-    "doctor",
-    "forest",
-    "bridge",
-    "silver",
-    "morning",
-    "island",
-    "teacher",
-    "kitchen",
-    "planet",
-    "animal",
-    "story",
-    "village",
-    "yellow",
-    "quiet",
-    "open",
-    "small",
-    "early",
-    "follow",
-    "carry",
-    "build",
-    "watch",
-]
 
 
 @dataclass(frozen=True)
