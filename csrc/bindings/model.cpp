@@ -57,7 +57,10 @@ void bind_model(py::module_& module) {
         .def_property_readonly("sliding_window", fact(llama_model_n_swa))
         .def_property_readonly("bos", fact(llama_vocab_bos))
         .def_property_readonly("eos", fact(llama_vocab_eos))
+        .def_property_readonly("separator", fact(llama_vocab_sep))
         .def_property_readonly("adds_bos", fact(llama_vocab_get_add_bos))
+        .def_property_readonly("adds_eos", fact(llama_vocab_get_add_eos))
+        .def_property_readonly("adds_separator", fact(llama_vocab_get_add_sep))
         .def("metadata",
              [](const Model& model) {
                  py::dict values;

@@ -36,4 +36,5 @@ PYBIND11_MODULE(_native, module) {
     });
     bind_model(module);
     bind_context(module);
+    bind_embedder(module);
 }

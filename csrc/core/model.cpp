@@ -85,7 +85,14 @@ Model::Model(const std::string& path, const ModelParameters& parameters, LoadMon
     std::vector<float> shares = parameters.tensor_split;
     shares.resize(devices);
 
+    // To strip accents llama.cpp keeps only the first letter of a Hangul syllable, and drops Indic vowels.
+    const llama_model_kv_override overrides[2] = {{.tag = LLAMA_KV_OVERRIDE_TYPE_BOOL,
+                                                   .key = "tokenizer.ggml.normalizer.strip_accents",
+                                                   .val_bool = false},
+                                                  {}};
+
     llama_model_params native = llama_model_default_params();
+    native.kv_overrides = overrides;
     native.vocab_only = parameters.vocabulary_only;
     native.load_mtp = parameters.load_mtp;
     native.n_gpu_layers = parameters.gpu_layers;

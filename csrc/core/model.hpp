@@ -46,7 +46,7 @@ public:
     std::string description() const;
     std::map<std::string, std::string> metadata() const;
 
-    // Adds no BOS or EOS. Without `special`, user-defined tokens are still matched.
+    // Adds no BOS or EOS, and strips no accents. Without `special`, user-defined tokens are still matched.
     std::vector<Token> tokenize(std::string_view text, bool special) const;
     std::string detokenize(const std::vector<Token>& tokens, bool special) const;
     std::string piece(Token token, bool special) const;
