@@ -12,6 +12,11 @@ from llama_actors.actors import (
     SupervisorSpec,
     open_supervisor,
 )
+from llama_actors.embeddings.handle import Embedder
+from llama_actors.embeddings.options import EmbedderOptions, EmbedOptions
+from llama_actors.embeddings.results import EmbedderInfo, EmbedderStats, Embeddings, Ranked, TextOverflow
+from llama_actors.embeddings.spec import EmbedderSpec, open_embedder
+from llama_actors.embeddings.stream import EmbeddingStream
 from llama_actors.errors import (
     ActorCrashed,
     ActorStopped,
@@ -44,6 +49,14 @@ __all__ = [
     "ActorStopped",
     "ContextOverflow",
     "Done",
+    "EmbedOptions",
+    "Embedder",
+    "EmbedderInfo",
+    "EmbedderOptions",
+    "EmbedderSpec",
+    "EmbedderStats",
+    "EmbeddingStream",
+    "Embeddings",
     "InvalidOutput",
     "LlamaError",
     "LoadError",
@@ -56,6 +69,7 @@ __all__ = [
     "Overloaded",
     "Progress",
     "PromptLookup",
+    "Ranked",
     "Reply",
     "RequestOptions",
     "Session",
@@ -67,10 +81,12 @@ __all__ = [
     "Supervisor",
     "SupervisorSpec",
     "Text",
+    "TextOverflow",
     "Timings",
     "TooManyRestarts",
     "ToolCall",
     "Usage",
+    "open_embedder",
     "open_model",
     "open_supervisor",
 ]

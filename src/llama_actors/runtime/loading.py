@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 
+from llama_actors import _native
 from llama_actors.actors.tasks import open_bare_task_group
 from llama_actors.chat.tokenizer import Tokenizer
 from llama_actors.engine.llama_files import load_vocabulary
@@ -26,6 +27,15 @@ class ModelFiles:
     parts: tuple[bytes, ...]
     metadata: dict[str, str]
     tokenizer: Tokenizer
+    vocabulary: _native.Model
+
+    @property
+    def path(self) -> Path:
+        return Path(os.fsdecode(self.parts[0]))
+
+    @property
+    def architecture(self) -> str:
+        return self.metadata["general.architecture"]
 
 
 class _Abandoned(BaseException):
@@ -33,7 +43,11 @@ class _Abandoned(BaseException):
 
 
 async def find_files(
-    source: StrPath, options: Mapping[str, Any], on_progress: Callable[[Progress], object]
+    source: StrPath,
+    options: Mapping[str, Any],
+    on_progress: Callable[[Progress], object],
+    *,
+    to_generate: bool = True,
 ) -> ModelFiles:
     """Cancelling returns at once. The worker thread stops, and tidies up, at its next report."""
     latest: dict[str, Progress] = {}
@@ -54,7 +68,10 @@ async def find_files(
             pass_on()
 
     def work() -> ModelFiles:
-        return _read(resolve(source, quantization=options.get("quantization"), report=report), options)
+        files = _read(resolve(source, quantization=options.get("quantization"), report=report))
+        if to_generate:
+            _check_can_generate(files, options)
+        return files
 
     async with open_bare_task_group() as group:
         group.start_soon(keep_passing_on)
@@ -67,16 +84,20 @@ async def find_files(
     return files
 
 
-def _read(path: Path, options: Mapping[str, Any]) -> ModelFiles:
+def _read(path: Path) -> ModelFiles:
+    vocabulary = load_vocabulary(absolute(path))
+    parts = tuple(absolute(path.with_name(name)) for name in part_names(path.name))
+    return ModelFiles(parts, vocabulary.metadata(), Tokenizer(vocabulary), vocabulary)
+
+
+def _check_can_generate(files: ModelFiles, options: Mapping[str, Any]) -> None:
     for extra in filter(None, [options.get("head"), *(adapter for adapter, _ in options["adapters"])]):
         check_gguf(os.fsdecode(extra))
-    vocabulary = load_vocabulary(absolute(path))
-    metadata = vocabulary.metadata()
-    architecture = metadata.get("general.architecture")
     if (
-        metadata.get(f"{architecture}.attention.causal") == "false"
-        or metadata.get(f"{architecture}.pooling_type", "0") != "0"
+        files.metadata.get(f"{files.architecture}.attention.causal") == "false"
+        or files.metadata.get(f"{files.architecture}.pooling_type", "0") != "0"
     ):
-        raise LoadError(f"{path} is an embedding model, and cannot generate text; open a chat or base model")
-    parts = tuple(absolute(path.with_name(name)) for name in part_names(path.name))
-    return ModelFiles(parts, metadata, Tokenizer(vocabulary))
+        raise LoadError(
+            f"{files.path} is an embedding model, and cannot generate text; open a chat or base model, "
+            "or open this one with open_embedder"
+        )

@@ -1,0 +1,127 @@
+"""The side of a pool that computes: one set of weights, and a thread and context for each worker."""
+
+import os
+import traceback
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from llama_actors import _native
+from llama_actors.embeddings.protocol import Command, Embedded, Event, Ready, Shape, WorkerSettings
+from llama_actors.engine.hosting import HostSpec
+from llama_actors.engine.llama import LlamaWeights
+from llama_actors.engine.llama_files import load_weights
+from llama_actors.engine.protocol import Closed, Ping, Pong
+from llama_actors.engine.settings import WeightsSettings
+from llama_actors.engine.threads import start_thread
+from llama_actors.errors import LoadError
+
+
+class PoolHostSpec(HostSpec, frozen=True):
+    commands = Command
+    events = Event
+
+    weights: WeightsSettings
+    settings: WorkerSettings
+    threads: tuple[int, ...]
+    """For each worker."""
+
+    def build(self, emit: Callable[[Event], None]) -> "PoolHost":
+        return PoolHost(self, EmbeddingWeights(self.weights), emit)
+
+
+class EmbeddingWeights(LlamaWeights):
+    def open_embedder(self, settings: WorkerSettings, threads: int) -> tuple[_native.Embedder, Shape]:
+        with self._lock:
+            model, _ = self._loaded = self._loaded or load_weights(self._settings, self._monitor)
+            try:
+                embedder = _native.Embedder(
+                    model,
+                    pooling=settings.pooling,
+                    context_size=settings.context_size,
+                    batch_size=settings.batch_size,
+                    threads=threads,
+                    flash_attention=settings.flash_attention,
+                )
+            except (_native.NativeError, ValueError) as error:
+                raise LoadError(f"cannot open {os.fsdecode(self._settings.parts[0])}: {error}") from None
+        return embedder, Shape(width=embedder.width, max_texts=embedder.max_texts)
+
+
+class PoolHost:
+    def __init__(self, spec: PoolHostSpec, weights: EmbeddingWeights, emit: Callable[[Event], None]) -> None:
+        self._weights = weights
+        self._emit = emit
+        self._workers = [Worker(number, spec, weights, emit) for number in range(len(spec.threads))]
+
+    def handle(self, command: Command) -> None:
+        if isinstance(command, Ping):
+            pulses = {worker.number: pulse for worker in self._workers if (pulse := worker.pulse) is not None}
+            self._emit(Pong(self._weights.loaded_percent, pulses))
+        else:
+            self._workers[command.worker].inbox.put(command.texts)
+
+    def stop(self) -> None:
+        self._weights.cancel_load()
+        for worker in self._workers:
+            worker.stop()
+
+    def join(self) -> None:
+        for worker in self._workers:
+            worker.thread.join()
+        self._weights.unload()
+
+
+class Worker:
+    """The one thread that makes, uses and frees a context."""
+
+    def __init__(
+        self, number: int, spec: PoolHostSpec, weights: EmbeddingWeights, emit: Callable[[Event], None]
+    ) -> None:
+        self.number = number
+        self.inbox: SimpleQueue[list[list[int]] | None] = SimpleQueue()
+        self._spec = spec
+        self._weights = weights
+        self._emit = emit
+        self._embedder: _native.Embedder | None = None
+        self._busy = False
+        self._batches = 0
+        self.thread = start_thread(f"embed-{number}", self._main)
+
+    @property
+    def pulse(self) -> int | None:
+        """A number that rises while it works, even inside a batch. `None` while it waits."""
+        embedder = self._embedder
+        return self._batches + embedder.pulse if embedder and self._busy else None
+
+    def stop(self) -> None:
+        if embedder := self._embedder:
+            embedder.set_interrupted(True)
+        self.inbox.put(None)
+
+    def _main(self) -> None:
+        error = None
+        try:
+            self._serve()
+        except LoadError as failure:
+            error = str(failure)
+        except BaseException as failure:
+            error = traceback.format_exception_only(failure)[-1].strip()
+        self._embedder = None
+        self._report(Closed(self.number, error))
+
+    def _serve(self) -> None:
+        embedder, shape = self._weights.open_embedder(self._spec.settings, self._spec.threads[self.number])
+        self._embedder = embedder
+        self._report(Ready(self.number, shape))
+        for texts in iter(self.inbox.get, None):
+            self._busy = True
+            values = embedder.embed(texts)
+            self._busy = False
+            self._batches += 1
+            if values is not None:
+                self._report(Embedded(self.number, values))
+
+    def _report(self, event: Event) -> None:
+        for line in self._weights.drain_log():
+            self._emit(line)
+        self._emit(event)

@@ -1,0 +1,123 @@
+"""The options of a pool and of its calls, and what those left out become."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict
+
+from msgspec import Meta
+
+from llama_actors import _native
+from llama_actors.embeddings.protocol import Pooling, WorkerSettings
+from llama_actors.engine.sizing import usable_cores
+from llama_actors.errors import LoadError
+from llama_actors.progress import Progress
+from llama_actors.runtime.loading import ModelFiles
+from llama_actors.validation import checked, checked_text
+
+Overflow: TypeAlias = Literal["raise", "truncate"]
+_Tokens: TypeAlias = Annotated[int, Meta(ge=1, le=1 << 15)]
+
+_POOLINGS: dict[str, Pooling] = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
+_USUAL_CONTEXT_TOKENS = 4096
+"""Each worker has buffers for its longest text, and some models were trained to 32,768 tokens."""
+
+
+class EmbedOptions(TypedDict, total=False):
+    """For one call, or for all of a pool's. `None` is the same as leaving an option out."""
+
+    kind: Literal["document", "query"] | None
+    normalize: bool | None
+    dimensions: Annotated[int, Meta(ge=1)] | None
+    overflow: Overflow | None
+
+
+class EmbedderOptions(EmbedOptions, total=False):
+    """docs/embeddings.md describes each."""
+
+    quantization: str | None
+    progress: Callable[[Progress], object] | None
+
+    pooling: Pooling | None
+    query_prefix: str | None
+    document_prefix: str | None
+    context_size: _Tokens | None
+
+    workers: Annotated[int, Meta(ge=1, le=256)] | None
+    threads: Annotated[int, Meta(ge=1, le=512)] | None
+    batch_size: _Tokens | None
+    gpu_layers: Annotated[int, Meta(ge=-1, le=1 << 20)] | None
+    flash_attention: bool | None
+
+    isolation: Literal["thread", "process"] | None
+    hang_seconds: Annotated[float, Meta(gt=0)] | None
+    max_restarts: Annotated[int, Meta(ge=0)] | None
+    period: Annotated[float, Meta(gt=0)] | None
+
+
+def parse_embedder_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = checked(given, EmbedderOptions, unchecked={"progress"})
+    if not callable(options.get("progress", print)):
+        raise TypeError("progress must be a function that takes a Progress")
+    for name in ("query_prefix", "document_prefix"):
+        options[name] = checked_text(name, options.get(name, ""))
+    if options.get("workers", 1) > options.get("threads", float("inf")):
+        raise ValueError(
+            f"threads ({options['threads']}) is for the whole pool, so it cannot be less than workers "
+            f"({options['workers']})"
+        )
+    return {"kind": "document", "normalize": True, "overflow": "raise"} | options
+
+
+def check_dimensions(options: Mapping[str, Any], width: int) -> None:
+    if options.get("dimensions", 0) > width:
+        raise ValueError(f"dimensions is {options['dimensions']}, and this model's vectors have {width}")
+
+
+def divide_threads(options: Mapping[str, Any]) -> tuple[int, ...]:
+    """Each worker's share, which is at least one."""
+    workers = options.get("workers", 1)
+    each, spare = divmod(options.get("threads") or usable_cores(), workers)
+    return tuple(max(each + (worker < spare), 1) for worker in range(workers))
+
+
+def worker_settings(options: Mapping[str, Any], files: ModelFiles) -> WorkerSettings:
+    trained = int(files.metadata.get(f"{files.architecture}.context_length", 0))
+    context_size = options.get("context_size", min(trained, _USUAL_CONTEXT_TOKENS))
+    if context_size > trained:
+        raise LoadError(
+            f"context_size is {context_size}, and {files.path} has positions for only {trained} tokens"
+        )
+    return WorkerSettings(
+        pooling=_pooling(options.get("pooling"), files),
+        context_size=context_size,
+        batch_size=options.get("batch_size") or _fast_batch_size(options),
+        flash_attention=options.get("flash_attention"),
+    )
+
+
+def _fast_batch_size(options: Mapping[str, Any]) -> int:
+    """Attention spans a whole batch, so on a CPU it should be just large enough to occupy the threads."""
+    if options.get("gpu_layers") != 0 and _native.supports_gpu():
+        return 2048
+    return min(128 * min(divide_threads(options)), 512)
+
+
+def _pooling(chosen: Pooling | None, files: ModelFiles) -> Pooling:
+    pooling = chosen or _POOLINGS.get(files.metadata.get(f"{files.architecture}.pooling_type", ""))
+    if pooling not in (None, "rank"):
+        return pooling
+    # Older conversions of cross-encoders name no pooling.
+    if any(name.startswith("cls.") for name in _tensor_names(files)):
+        return "rank"
+    if pooling:
+        raise LoadError(f"{files.path} has no classifier, so it cannot rank; open a cross-encoder")
+    raise LoadError(
+        f"{files.path} names no pooling, so it is probably a chat model; open an embedding model, or "
+        "choose with pooling='mean', 'cls' or 'last'"
+    )
+
+
+def _tensor_names(files: ModelFiles) -> list[str]:
+    try:
+        return [name for part in files.parts for name in _native.tensor_names(part)]
+    except _native.NativeError as error:
+        raise LoadError(f"{files.path}: {error}; if it is truncated or damaged, download it again") from None

@@ -1,0 +1,66 @@
+"""Decides which texts share a batch, and whose turn it is. No I/O, and no clock."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+Owner = TypeVar("Owner")
+
+
+class Row(NamedTuple, Generic[Owner]):
+    """One text of a call."""
+
+    call: Owner
+    position: int
+    tokens: list[int]
+
+
+class Packer(Generic[Owner]):
+    """Calls wait in two lanes, which take turns, so that neither holds the other up by more than a batch.
+
+    Small calls, which fit one batch, go in the order that they came and share batches. Bulk calls get
+    one batch each in rotation.
+    """
+
+    def __init__(self, batch_size: int, max_texts: int) -> None:
+        self._batch_size = batch_size
+        self._max_texts = max_texts
+        self._small: dict[Owner, deque[Row[Owner]]] = {}
+        self._bulk: dict[Owner, deque[Row[Owner]]] = {}
+        self._small_went_last = False
+
+    def __len__(self) -> int:
+        return sum(len(rows) for lane in (self._small, self._bulk) for rows in lane.values())
+
+    def add(self, call: Owner, texts: Sequence[list[int]]) -> None:
+        rows = [Row(call, position, tokens) for position, tokens in enumerate(texts)]
+        rows.sort(key=lambda row: len(row.tokens))
+        is_small = len(texts) == 1 or sum(map(len, texts)) <= self._batch_size
+        (self._small if is_small else self._bulk)[call] = deque(rows)
+
+    def drop(self, call: Owner) -> None:
+        self._small.pop(call, None)
+        self._bulk.pop(call, None)
+
+    def take(self) -> list[Row[Owner]]:
+        """The next batch, which is empty if nothing waits. A text longer than a batch goes alone."""
+        self._small_went_last = bool(self._small) and not (self._small_went_last and self._bulk)
+        lane = self._small if self._small_went_last else self._bulk
+        batch: list[Row[Owner]] = []
+        while lane:
+            call = next(iter(lane))
+            self._fill(batch, lane[call])
+            if lane[call]:
+                if lane is self._bulk:
+                    lane[call] = lane.pop(call)
+                break
+            del lane[call]
+        return batch
+
+    def _fill(self, batch: list[Row[Owner]], rows: deque[Row[Owner]]) -> None:
+        """The longest texts go first, and the shortest fill the gap that they leave."""
+        room = self._batch_size - sum(len(row.tokens) for row in batch)
+        for end, take in ((-1, rows.pop), (0, rows.popleft)):
+            while rows and len(batch) < self._max_texts and (len(rows[end].tokens) <= room or not batch):
+                batch.append(take())
+                room -= len(batch[-1].tokens)

@@ -1,0 +1,43 @@
+"""The two ways to start a pool."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Unpack
+
+from llama_actors.actors import Child, open_supervisor
+from llama_actors.embeddings.actor import PoolActor
+from llama_actors.embeddings.handle import Embedder
+from llama_actors.embeddings.options import EmbedderOptions, parse_embedder_options
+from llama_actors.generation.adapters import StrPath
+from llama_actors.runtime.actor import MAX_RESTARTS, PERIOD_SECONDS
+
+
+class EmbedderSpec:
+    """A pool for `Supervisor.start`.
+
+    It spends its supervisor's restart budget, unless `max_restarts` or `period` gives it its own.
+    """
+
+    def __init__(self, source: StrPath, **options: Unpack[EmbedderOptions]) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"an embedder's source must be a str or a path, not {type(source).__name__}")
+        self._source = source
+        self._options = parse_embedder_options(options)
+
+    def build(self) -> Child[Embedder]:
+        return PoolActor(self._source, self._options)
+
+
+@asynccontextmanager
+async def open_embedder(source: StrPath, **options: Unpack[EmbedderOptions]) -> AsyncIterator[Embedder]:
+    """Run an embedding model or a cross-encoder, under a supervisor of its own, until the block ends.
+
+    `source` is whatever `open_model` takes.
+    """
+    spec = EmbedderSpec(source, **options)
+    async with open_supervisor(
+        max_restarts=spec._options.pop("max_restarts", MAX_RESTARTS),
+        period=spec._options.pop("period", PERIOD_SECONDS),
+    ) as supervisor:
+        yield await supervisor.start(spec)
