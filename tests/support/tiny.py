@@ -143,11 +143,11 @@ def write_sliding_window(path: Path, seed=1):
     return path
 
 
-def write_hybrid(path: Path, seed=1, *, trunk=True, head=True, **options):
+def write_hybrid(path: Path, seed=1, *, trunk=True, head=True, architecture="qwen35", **options):
     """Three recurrent layers, one of attention, and an MTP head."""
     state, key_heads, value_heads = 32, 2, 4
     channels, inner = state * (2 * key_heads + value_heads), state * value_heads
-    model = Builder(path, "qwen35", 5, seed, **options)
+    model = Builder(path, architecture, 5, seed, **options)
     width = model.width
     model.numbers(nextn_predict_layers=1, full_attention_interval=4)
     model.numbers("rope.", dimension_count=16)
@@ -186,7 +186,7 @@ def write_hybrid(path: Path, seed=1, *, trunk=True, head=True, **options):
     return path
 
 
-def write_adapter(path: Path, seed=1):
+def write_adapter(path: Path, seed=1, scale=0.4):
     """A LoRA for `write_dense`."""
     random = np.random.default_rng(seed)
     writer = gguf.GGUFWriter(path, "llama")
@@ -195,7 +195,7 @@ def write_adapter(path: Path, seed=1):
     writer.add_float32("adapter.lora.alpha", 4)
     for name, shape in {"lora_a": (4, FEED_FORWARD), "lora_b": (WIDTH, 4)}.items():
         writer.add_tensor(
-            f"blk.0.ffn_down.weight.{name}", random.normal(scale=0.4, size=shape).astype(np.float32)
+            f"blk.0.ffn_down.weight.{name}", (scale * random.normal(size=shape)).astype(np.float32)
         )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -29,7 +29,6 @@ class Engine:
         self._scheduler = Scheduler(backend, cache, settings)
         self._emit = emit
         self._clock = clock
-        self._cramped = False
         self._interrupt_lock = threading.Lock()
         self._cancelled: set[int] = set()  # Noticed, but not yet handled.
         self._interruptible: set[int] = set()  # If all of these are cancelled, the step is of no use.
@@ -52,16 +51,14 @@ class Engine:
 
     def step(self) -> bool:
         """Return false if there is nothing to do until a command or a snapshot arrives."""
-        step = self._scheduler.plan(cramped=self._cramped)
+        step = self._scheduler.plan()
         if step.started or step.paused:
             self._emit(Report(self._number, self.gauges(), started=step.started, paused=step.paused))
         if not step.parts:
-            was_cramped, self._cramped = self._cramped, False
-            return was_cramped
+            return False
         began = self._clock()
         self._scheduler.draft(step)
         outcome, results = self._run(step)
-        self._cramped = outcome == "full"
         if outcome == "done":
             prefilled = sum(
                 len(part.known) for part in step.parts if part.job.computed < len(part.job.request.prompt)
@@ -70,7 +67,9 @@ class Engine:
             self._scheduler.commit(step, outputs)
             self._scheduler.record(step, self._clock() - began)
             self._emit(Report(self._number, self.gauges(), outputs=outputs, prefilled_tokens=prefilled))
-        elif outcome == "interrupted" and not self._backend.limits.rewindable:
+        elif outcome == "full":
+            self._emit(Report(self._number, self.gauges(), paused=self._scheduler.relieve()))
+        elif not self._backend.limits.rewindable:
             for part in step.parts:
                 self._cache.mark_emptied(part.job.claim)
         return True

@@ -53,6 +53,7 @@ class Scheduler:
         self._jobs: dict[int, Job] = {}
         self._arrivals = count()
         self._unannounced: set[Job] = set()
+        self._cramped = False
 
     def submit(self, request: Submit) -> None:
         job = self._jobs[request.request] = Job(request, next(self._arrivals), self._backend)
@@ -65,15 +66,13 @@ class Scheduler:
         self._finish(job)
         return [job.end(Output(request), "cancelled")]
 
-    def plan(self, *, cramped: bool = False) -> Step:
-        """`cramped` says that the last run found no room, whatever our own count of cells is."""
+    def plan(self) -> Step:
         step = Step()
-        if cramped and not self._cache.evict_one():
-            self._pause(step)
-        if not cramped:
+        if not (self._cramped and any(job.claim.slot for job in self._admission.admitted)):
             self._unannounced.update(self._admission.seat())
+        self._cramped = False
         while not self._cache.make_room(max(len(streams := self._seated(streaming=True)), 1)):
-            self._pause(step)
+            step.paused.append(self._pause())
         step.streams = [Part(job, [job.tokens[-1]]) for job in streams]
         self._add_chunks(step)
         for part in step.parts:
@@ -116,6 +115,11 @@ class Scheduler:
             if output.ending:
                 self._finish(self._jobs[output.request])
 
+    def relieve(self) -> list[int]:
+        """The run found no room, whatever our own count of cells says. Return whom that pauses."""
+        self._cramped = True  # Or the next plan would undo this at once.
+        return [] if self._cache.evict_one() else [self._pause()]
+
     def record(self, step: Step, seconds: float) -> None:
         draft_rows = sum(len(part.drafts) for part in step.streams)
         if prompt_rows := sum(len(part.known) for part in step.chunks):
@@ -145,10 +149,10 @@ class Scheduler:
                 step.chunks.append(Part(job, job.tokens[job.computed : job.computed + size].tolist()))
                 rows -= size
 
-    def _pause(self, step: Step) -> None:
+    def _pause(self) -> int:
         job = self._admission.pause_least_urgent()
         self._unannounced.discard(job)
-        step.paused.append(job.request.request)
+        return job.request.request
 
     def _finish(self, job: Job) -> None:
         del self._jobs[job.request.request]

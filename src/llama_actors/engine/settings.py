@@ -27,8 +27,8 @@ class ContextSettings(Struct, frozen=True, kw_only=True):
     kv_type: tuple[str, str] = ("f16", "f16")
     flash_attention: bool | None = None
     rope_scaling: str | None = None
-    rope_factor: float = 0
-    rope_base: float = 0
+    rope_factor: float = 0.0
+    rope_base: float = 0.0
     rope_original_context: int = 0
     adapters: tuple[tuple[bytes, float], ...] = ()
     draft_tokens: int | None = None

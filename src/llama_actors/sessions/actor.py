@@ -1,7 +1,7 @@
 """The session actor. It owns one transcript, and does one errand at a time."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -117,8 +117,9 @@ class SessionActor(Child[Any]):
         await self._load(self._seed)
         self._seed = Transcript(self.transcript.system)
         incarnation.started()
-        while await self._do(await self._mailbox.get()):
-            pass
+        with suppress(ActorStopped):  # The mailbox closes just before the supervisor cancels this task.
+            while await self._do(await self._mailbox.get()):
+                pass
 
     def closed(self, reason: ActorStopped) -> None:
         self.closing, self._stopped = True, reason

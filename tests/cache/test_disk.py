@@ -1,0 +1,129 @@
+import logging
+import stat
+
+import pytest
+
+from llama_actors import LoadError
+from tests.support import tiny
+from tests.support.driving import GREEDY, assert_same, fresh, open_tiny, until
+from tests.support.tiny import words
+
+pytestmark = pytest.mark.anyio
+
+OPTIONS = GREEDY | {"max_tokens": 12}
+
+
+@pytest.fixture
+def files(tmp_path):
+    return {"store": tmp_path / "chats.db", "cache_dir": tmp_path / "cache"}
+
+
+def snapshots(files):
+    return sorted(files["cache_dir"].iterdir())
+
+
+async def take_turn(opening, message, **options):
+    async with opening as model:
+        session = await model.session("alice", **options)
+        return await session.send(message, **OPTIONS), session.history[:-1]
+
+
+@pytest.mark.parametrize(
+    ("isolation", "dedicated"), [("thread", False), ("thread", True), ("process", False)]
+)
+async def test_a_session_resumes_without_prefill(kind, files, isolation, dedicated):
+    first, _ = await take_turn(kind.open(isolation=isolation, **files), words(300), dedicated=dedicated)
+    (snapshot,) = snapshots(files)
+    assert stat.S_IMODE(snapshot.stat().st_mode) == 0o600
+    second, prompt = await take_turn(kind.open(**files), words(5, 1))
+    assert second.usage.cached_tokens == first.usage.prompt_tokens + 11
+    assert_same(second, await fresh(kind.path, prompt, **OPTIONS))
+    assert len(snapshots(files)) == 1, "the new snapshot replaces the old"
+
+
+def flip(data, at):
+    return data[:at] + bytes([data[at] ^ 1]) + data[at:][1:]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-100], lambda data: flip(data, 150), lambda data: flip(data, -100)],
+    ids=["empty", "truncated", "flipped in the header", "flipped in the state"],
+)
+async def test_a_damaged_snapshot_is_dropped_and_rebuilt(kind, files, damage, caplog):
+    await take_turn(kind.open(**files), words(100))
+    (snapshot,) = snapshots(files)
+    snapshot.write_bytes(damage(snapshot.read_bytes()))
+    with caplog.at_level(logging.WARNING):
+        reply, prompt = await take_turn(kind.open(**files), words(5, 1))
+    assert "snapshot dropped" in caplog.text
+    assert (reply.usage.cached_tokens, snapshot.exists()) == (0, False)
+    assert_same(reply, await fresh(kind.path, prompt, **OPTIONS))
+
+
+async def test_another_models_snapshot_under_our_name_is_dropped(kind, files, tmp_path, caplog):
+    theirs = {"cache_dir": tmp_path / "theirs"}
+    await take_turn(open_tiny(tiny.write_dense(tmp_path / "other.gguf", seed=2), **theirs), words(100))
+    await take_turn(kind.open(**files), words(100))
+    snapshots(files)[0].write_bytes(snapshots(theirs)[0].read_bytes())
+    reply, _ = await take_turn(kind.open(**files), words(5, 1))
+    assert reply.usage.cached_tokens == 0
+    assert "another model" in caplog.text
+
+
+@pytest.mark.parametrize("change", ["weights", "kv_type", "adapter", "rope", "flash_attention", "drafter"])
+async def test_state_is_not_reused_by_a_context_that_would_compute_it_differently(tmp_path, files, change):
+    write = tiny.write_hybrid if change == "drafter" else tiny.write_dense
+    path = write(tmp_path / "model.gguf")
+    await take_turn(open_tiny(path, **files), words(100))
+    options = {
+        "kv_type": {"kv_type": "f16"},
+        "adapter": {"adapters": [tiny.write_adapter(tmp_path / "adapter.gguf")]},
+        "rope": {"rope_base": 500},
+        "flash_attention": {"flash_attention": False},
+        "drafter": {"speculation": "auto"},
+    }.get(change, {})
+    if change == "weights":
+        write(path, seed=2)
+    reply, _ = await take_turn(open_tiny(path, **files, **options), words(5, 1))
+    assert reply.usage.cached_tokens == 0
+
+
+async def test_budgets_hold_and_show_while_sessions_move_through_the_tiers(kind, files):
+    budgets = {"ram_cache_bytes": 1_000_000, "disk_cache_bytes": 2_000_000}
+    async with kind.open(slots=1, **files, **budgets) as model:
+        sessions = [await model.session(f"user {number}") for number in range(20)]
+        for number, session in enumerate(sessions):
+            await session.send(words(250, number), **OPTIONS)
+            assert all(getattr(model.stats(), tier) <= budget for tier, budget in budgets.items())
+        assert (
+            min(model.stats().kv_cache_bytes, model.stats().ram_cache_bytes, model.stats().disk_cache_bytes)
+            > 0
+        )
+        recent, forgotten = [await sessions[number].send("more", **OPTIONS) for number in (-5, 0)]
+        assert recent.usage.cached_tokens > 250 > 20 > forgotten.usage.cached_tokens
+    assert 0 < sum(path.stat().st_size for path in snapshots(files)) <= budgets["disk_cache_bytes"]
+    assert_same(recent, await fresh(kind.path, sessions[-5].history[:-1], **OPTIONS))
+
+
+async def test_deleting_a_session_erases_its_snapshot_and_nothing_else(kind, files):
+    await take_turn(kind.open(**files), words(100))
+    (stranger := files["cache_dir"] / "notes.kv").write_text("not ours")
+    async with kind.open(**files) as model:
+        assert await model.delete_session("alice")
+        await until(lambda: model.stats().disk_cache_bytes == 0)
+    assert snapshots(files) == [stranger]
+
+
+async def test_a_cache_folder_that_goes_away_costs_only_speed(dense, files, caplog):
+    async with open_tiny(dense, slots=1, ram_cache_bytes=0, **files) as model:
+        files["cache_dir"].rmdir()
+        replies = [await model.generate(words(100, seed), **OPTIONS) for seed in (0, 1, 0)]
+    assert_same(replies[2], replies[0])
+    assert "snapshot dropped" in caplog.text
+
+
+async def test_a_cache_folder_that_cannot_be_made_is_refused_at_open(dense):
+    with pytest.raises(LoadError, match="cache_dir"):
+        async with open_tiny(dense, cache_dir=dense / "inside a file"):
+            pass

@@ -1,0 +1,121 @@
+import pytest
+
+from llama_actors.engine.protocol import Cancel
+from llama_actors.engine.waiting import MOST_OVERTAKES
+from tests.support.bench import Bench
+
+
+def prompt(mark, length):
+    return [100 + mark] * length
+
+
+def test_higher_priority_goes_first_and_equals_go_in_order():
+    bench = Bench(slots=1)
+    for request, priority in enumerate([0, -1, 5, 0, 5]):
+        bench.submit(request, prompt(request, 3), priority=priority)
+    bench.finish()
+    assert bench.ended == [2, 4, 0, 3, 1]
+
+
+def test_a_flood_of_urgent_requests_does_not_starve_a_waiting_one():
+    bench = Bench(slots=1)
+    bench.submit(0, prompt(0, 3))
+    for request in range(1, 200):
+        bench.submit(request, prompt(request, 3), priority=1)
+    bench.finish()
+    assert bench.ended.index(0) == MOST_OVERTAKES
+
+
+def test_a_short_prompt_is_not_stuck_behind_a_long_one():
+    bench = Bench()
+    bench.submit(0, prompt(0, 2000))
+    bench.step(3)
+    bench.submit(1, prompt(1, 10))
+    bench.step()
+    assert bench.text(1) == "a"
+
+
+def test_short_prompts_do_not_starve_a_long_one():
+    bench = Bench(slots=4)
+    bench.submit(0, prompt(0, 640), max_tokens=1)
+    for request in range(1, 300):
+        bench.submit(request, prompt(request, 64), max_tokens=1)
+    bench.finish()
+    assert bench.ended.index(0) < 60
+
+
+def test_a_running_stream_gets_a_token_in_every_step_beside_a_long_prompt():
+    bench = Bench()
+    bench.submit(0, prompt(0, 3), max_tokens=100)
+    bench.step()
+    bench.submit(1, prompt(1, 1500))
+    bench.step(20)
+    assert bench.text(0) == "a" * 21
+
+
+@pytest.mark.parametrize(
+    ("row_seconds", "rows"), [(0.0001, 512), (0.001, 192), (0.005, 64), (0.01, 20), (1, 16)]
+)
+def test_chunks_follow_the_measured_speed(row_seconds, rows):
+    bench = Bench(budget=0.205, batch_size=512, context_size=8192, cost=lambda count: count * row_seconds)
+    bench.submit(0, prompt(0, 8000))
+    bench.step(12)
+    assert bench.batch_rows[-1] == rows
+
+
+def test_a_waiting_request_that_is_cancelled_is_never_evaluated():
+    bench = Bench(slots=1)
+    bench.submit(0, prompt(0, 5), max_tokens=10)
+    bench.submit(1, prompt(1, 5))
+    bench.step(2)
+    bench.engine.handle([Cancel(0, 1)])
+    bench.finish()
+    assert (bench.started, bench.ended, bench.text(0)) == ([0], [1, 0], "a" * 10)
+
+
+@pytest.mark.parametrize(
+    ("rewindable", "bystander", "interrupted"),
+    [(True, False, True), (True, True, False), (False, False, False)],
+)
+def test_a_step_is_interrupted_only_when_it_holds_nothing_but_cancelled_prefill(
+    rewindable, bystander, interrupted
+):
+    def cancel_inside_the_step(name):
+        bench.engine.notice_cancel(0)
+
+    bench = Bench(rewindable=rewindable, script={"fault": cancel_inside_the_step})
+    bench.submit(0, prompt(0, 500))
+    if bystander:
+        bench.submit(1, prompt(1, 5))
+    bench.step()
+    assert bench.backend.interrupted == interrupted
+
+
+def test_under_pressure_the_least_urgent_request_pauses_and_nothing_is_computed_twice():
+    bench = Bench(slots=3, context_size=400, cache_size=600, ram_cache_bytes=10**6)
+    for request, priority in enumerate([1, 0, 1]):
+        bench.submit(request, prompt(request, 10), max_tokens=280, priority=priority)
+    bench.finish()
+    assert {request for report in bench.reports for request in report.paused} == {1}
+    assert sum(bench.batch_rows) == 3 * (10 + 279)
+    assert [bench.text(request) for request in range(3)] == ["a" * 280] * 3
+
+
+@pytest.mark.parametrize("rewindable", [True, False])
+def test_requests_that_arrive_together_compute_their_common_prefix_once(rewindable):
+    bench = Bench(slots=4, rewindable=rewindable, ram_cache_bytes=10**6)
+    for request in range(8):
+        bench.submit(request, prompt(99, 300) + prompt(request, 10), max_tokens=1)
+    bench.finish()
+    assert sum(bench.batch_rows) == 300 + 8 * 10
+    assert bench.cache.kv_bytes <= 300 + 4 * 10
+
+
+def test_followers_carry_on_when_their_leader_is_cancelled():
+    bench = Bench(slots=3)
+    for request in range(3):
+        bench.submit(request, prompt(99, 300) + prompt(request, 10), max_tokens=1)
+    bench.step(2)
+    bench.engine.handle([Cancel(0, 0)])
+    bench.finish()
+    assert (bench.ended, sum(bench.batch_rows)) == ([0, 1, 2], 300 + 2 * 10)

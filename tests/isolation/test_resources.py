@@ -1,0 +1,64 @@
+import gc
+import os
+import subprocess
+import threading
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from tests.support.driving import gather, open_tiny
+from tests.support.tiny import words
+
+pytestmark = pytest.mark.anyio
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) / 1024
+
+
+def handles():
+    return len(list(Path("/dev/fd").iterdir())), sum(
+        "llama-actors" in thread.name for thread in threading.enumerate()
+    )
+
+
+async def test_memory_levels_off_over_distinct_requests(dense):
+    async with open_tiny(dense, ram_cache_bytes=2_000_000) as model:
+        sizes = []
+        for wave in range(0, 2000, 100):
+            await gather(*(model.generate(words(70, seed), max_tokens=2) for seed in range(wave, wave + 100)))
+            sizes.append(resident_megabytes() if wave in (400, 1900) else None)
+    assert sizes[-1] - sizes[4] < 8
+
+
+@pytest.mark.parametrize(("isolation", "times"), [("thread", 50), ("process", 6)])
+async def test_opening_and_closing_leaks_no_memory_threads_or_descriptors(hybrid, tmp_path, isolation, times):
+    readings = []
+    for _ in range(times):
+        options = {
+            "isolation": isolation,
+            "speculation": "auto",
+            "store": tmp_path / "db",
+            "cache_dir": tmp_path / "kv",
+        }
+        async with open_tiny(hybrid, **options) as model:
+            await (await model.session("alice", dedicated=True)).send("hi", max_tokens=2)
+        readings.append((handles(), resident_megabytes()))
+    assert readings[-1][0] == readings[1][0]
+    assert readings[-1][1] - readings[times // 2][1] < 20
+
+
+async def test_an_idle_session_holds_under_20_kilobytes(dense):
+    async with open_tiny(dense) as model:
+        await (await model.session("warm-up")).send("hi", max_tokens=1)
+        tracemalloc.start()
+        try:
+            for number in range(200):
+                await (await model.session(str(number))).send("hi", max_tokens=1)
+            gc.collect()
+            held = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+    assert held / 200 < 20_000

@@ -1,0 +1,54 @@
+"""Draft lengths, on a scripted backend whose step cost and acceptance the test chooses."""
+
+import random
+
+import pytest
+
+from tests.support.bench import Bench
+from tests.support.scripted import next_token
+
+
+def looping(tokens, seed, produced):
+    return 10 + produced % 23
+
+
+def erratic(tokens, seed, produced):
+    return next_token(tokens, seed, produced) or 1
+
+
+def drafts_per_step(choose, cost, *, streams=1, drafter="prompt_lookup", miss_rate=0):
+    rng = random.Random(0)
+    script = {"choose": choose, "fault": lambda name: name == "draft" and rng.random() < miss_rate}
+    bench = Bench(
+        script=script, cost=cost, adaptive=True, slots=8, batch_size=128, drafter=drafter, draft_tokens=8
+    )
+    for request in range(streams):
+        bench.submit(request, [100 + request], max_tokens=900)
+    bench.finish()
+    late = bench.outputs[0][len(bench.outputs[0]) // 2 : -1]
+    return sum(output.drafted for output in late) / len(late)
+
+
+def memory_bound(rows):
+    return 0.01 + 0.001 * rows
+
+
+def compute_bound(rows):
+    return 0.0001 + 0.005 * rows
+
+
+@pytest.mark.parametrize("drafter", ["prompt_lookup", "mtp"])
+def test_drafts_grow_to_the_limit_when_they_hit_and_are_cheap(drafter):
+    assert drafts_per_step(looping, memory_bound, drafter=drafter) == 8
+
+
+def test_drafting_stops_when_the_head_misses():
+    assert drafts_per_step(looping, memory_bound, drafter="mtp", miss_rate=1) < 0.05
+
+
+def test_lookup_hardly_drafts_on_text_that_does_not_repeat():
+    assert drafts_per_step(erratic, lambda rows: 0.005 + 0.005 * rows) < 0.2
+
+
+def test_drafting_stops_when_a_full_batch_leaves_no_arithmetic_to_spare():
+    assert drafts_per_step(looping, compute_bound, streams=8, drafter="mtp", miss_rate=0.25) < 0.2

@@ -1,0 +1,66 @@
+"""Imports point down, and importing the package costs little and does nothing."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "src" / "llama_actors"
+LAYERS = [
+    "actors",
+    "models",
+    "engine",
+    "transport",
+    "chat",
+    "generation",
+    "sessions",
+    "runtime",
+    "embeddings",
+    "blocking",
+    "testing",
+    "server",
+    "cli",
+]
+
+
+def imports(path):
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return {name.removeprefix("llama_actors.").partition(".")[0] for name in names}
+
+
+@pytest.mark.parametrize("folder", sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py")))
+def test_a_layer_imports_only_those_below_it(folder):
+    forbidden = {
+        *LAYERS[LAYERS.index(folder) + 1 :],
+        *{"actors": ["_native"], "engine": ["anyio", "actors"]}.get(folder, []),
+    }
+    assert {
+        path.name: found for path in (PACKAGE / folder).rglob("*.py") if (found := imports(path) & forbidden)
+    } == {}
+
+
+@pytest.mark.parametrize("name", ["scheduler", "admission", "waiting", "pacing", "speculation", "job"])
+def test_scheduling_has_no_clock_io_or_native_code(name):
+    assert not imports(PACKAGE / "engine" / f"{name}.py") & {"time", "os", "threading", "socket", "_native"}
+
+
+def test_importing_the_package_is_light_and_has_no_side_effects():
+    program = """
+import logging, signal, sys, threading
+import anyio, msgspec, structlog
+handlers, loaded = [signal.getsignal(number) for number in (2, 15)], set(sys.modules)
+import llama_actors
+heavy = {"gguf", "huggingface_hub", "jinja2", "llguidance", "numpy", "starlette", "typer", "llama_cpp"}
+assert not heavy & (sys.modules.keys() - loaded), heavy & sys.modules.keys()
+assert handlers == [signal.getsignal(number) for number in (2, 15)]
+assert not logging.root.handlers and not structlog.is_configured() and threading.active_count() == 1
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
