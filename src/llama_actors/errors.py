@@ -38,6 +38,10 @@ class Overloaded(LlamaError):
     """A bounded queue is full. Nothing was done, so the call can be made again."""
 
 
+class InvalidConstraint(LlamaError):
+    """A type, schema, regex or grammar is malformed, too large, or asks for what cannot be enforced."""
+
+
 class InvalidOutput(LlamaError):
     """The model produced something that cannot be used."""
 
@@ -60,3 +64,7 @@ class StoreError(LlamaError):
 
 class SessionConflict(StoreError):
     """Another process changed this session first. The session now shows that process's history."""
+
+
+class ToolError(Exception):
+    """Raise this in a tool to give the model its message as the result, instead of failing the call."""

@@ -1,0 +1,238 @@
+"""Describes the caller's functions to a model, and runs the calls that it makes."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, TypeAlias, get_type_hints
+
+import anyio.to_thread
+import msgspec
+
+from llama_actors.actors.tasks import open_bare_task_group
+from llama_actors.chat.docstrings import read_docstring
+from llama_actors.chat.schemas import plain_copy
+from llama_actors.chat.shapes import shape_of
+from llama_actors.errors import InvalidConstraint, ToolError
+from llama_actors.messages import Message, ToolCall
+from llama_actors.validation import converted
+
+Tool: TypeAlias = Callable[..., Any] | Mapping[str, Any]
+
+MAX_TOOLS = 512
+# Reply formats write names bare, between their own punctuation.
+_NAME = re.compile(r"[\w.-]{1,128}")
+
+
+class Toolbox:
+    def __init__(self, schemas: list[dict[str, Any]], functions: Mapping[str, "_Function"]) -> None:
+        self.schemas = schemas
+        """In OpenAI's nested shape."""
+        self.runs = bool(functions)
+        """Functions were given, rather than schemas."""
+        self._functions = functions
+
+    async def run(self, calls: Sequence[ToolCall]) -> list[Message]:
+        """Run the calls together, once each. An error that is not the model's cancels the others."""
+        results: dict[int, str] = {}
+        failures: list[Exception] = []
+
+        async def run_one(index: int, call: ToolCall) -> None:
+            try:
+                results[index] = await self._result(call)
+            except ToolError as error:
+                results[index] = f"Error: {error}"
+            except Exception as error:
+                failures.append(error)
+                group.cancel_scope.cancel()
+
+        async with open_bare_task_group() as group:
+            for index, call in enumerate(calls):
+                group.start_soon(run_one, index, call)
+        if failures:
+            # Parallel calls of one broken tool fail alike, and `except ValueError` should still match.
+            for other in failures[1:]:
+                failures[0].add_note(f"Another call also failed: {other!r}")
+            raise failures[0]
+        return [
+            Message("tool", _encodable(results[index]), name=call.name, tool_call_id=call.id)
+            for index, call in enumerate(calls)
+        ]
+
+    async def _result(self, call: ToolCall) -> str:
+        if call.name not in self._functions:
+            raise ToolError(f"there is no tool called {call.name!r}; use one of {', '.join(self._functions)}")
+        result = await self._functions[call.name].call(call.arguments)
+        try:
+            return result if isinstance(result, str) else _as_json(result)
+        except TypeError as error:
+            raise TypeError(
+                f"the tool {call.name!r} returned what cannot be written as JSON: {error}"
+            ) from None
+
+
+def parse_tools(tools: Iterable[Tool]) -> Toolbox:
+    if isinstance(tools, str | bytes | Mapping) or not isinstance(tools, Iterable):
+        raise TypeError(f"tools must be a list of functions or of schemas, not {type(tools).__name__}")
+    given = list(tools)
+    if len(given) > MAX_TOOLS:
+        raise ValueError(f"there are {len(given)} tools, and the limit is {MAX_TOOLS}")
+    functions = [_Function(tool) for tool in given if callable(tool)]
+    described = [_from_dict(f"tool {index}", tool) for index, tool in enumerate(given) if not callable(tool)]
+    if functions and described:
+        raise TypeError(
+            "tools must be all functions, which are run, or all schemas, whose calls are returned"
+        )
+
+    descriptions: dict[str, dict[str, Any]] = {}
+    for description in described or [function.description for function in functions]:
+        name = description["name"]
+        if not _NAME.fullmatch(name):
+            raise ValueError(
+                f"a tool's name takes 1 to 128 letters, digits, '_', '-' or '.', unlike {name!r}"
+            )
+        if name in descriptions:
+            raise ValueError(f"two tools are called {name!r}")
+        descriptions[name] = description
+    return Toolbox(
+        [{"type": "function", "function": description} for description in descriptions.values()],
+        {function.description["name"]: function for function in functions},
+    )
+
+
+class _Described(msgspec.Struct):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+def _from_dict(where: str, tool: object) -> dict[str, Any]:
+    if not isinstance(tool, Mapping):
+        raise TypeError(f"{where} must be a function or a schema, not {type(tool).__name__}")
+    if tool.get("type", "function") != "function":
+        raise ValueError(f"{where} has type {tool['type']!r}, and only 'function' is supported")
+    fields = plain_copy(tool.get("function", tool))
+    given: _Described = converted(where, fields, _Described)
+    if given.parameters is None and (
+        misplaced := fields.keys() & {"input_schema", "inputSchema", "properties"}
+    ):
+        raise ValueError(f"{where} has {misplaced.pop()!r}, but its schema belongs under 'parameters'")
+    parameters = given.parameters or {"properties": {}, "additionalProperties": False}
+    if parameters.get("type", "object") != "object":
+        raise ValueError(f"the parameters of {where} must be a schema of type 'object'")
+    return {
+        "name": given.name,
+        "description": given.description or "",
+        "parameters": {"type": "object"} | parameters,
+    }
+
+
+class _Function:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        # What a partial has bound is the application's business: the model neither sees nor sets it.
+        inner: Any = function
+        bound: set[str] = set()
+        while isinstance(inner, partial):
+            bound.update(inner.keywords)
+            inner = inner.func
+        code = (
+            inner
+            if inspect.isroutine(inner)
+            else inner.__init__
+            if inspect.isclass(inner)
+            else type(inner).__call__
+        )
+        named = function if hasattr(function, "__name__") else inner
+        name = getattr(named, "__name__", type(inner).__name__)
+        if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
+            raise TypeError(f"the tool {name!r} is a generator, and a tool must return its result")
+
+        self._function = function
+        self._is_async = inspect.iscoroutinefunction(code)
+        self._parameters = {
+            parameter.name: parameter
+            for parameter in inspect.signature(function).parameters.values()
+            if parameter.name not in bound and parameter.kind is not parameter.VAR_KEYWORD
+        }
+        try:
+            self._shape = shape_of(_arguments_class(name, code, self._parameters.values()))
+        except InvalidConstraint as error:
+            raise TypeError(f"the arguments of the tool {name!r} cannot be described: {error}") from None
+
+        docstring = code.__doc__ if code.__name__ == "__call__" else None
+        summary, notes = read_docstring(inspect.cleandoc(docstring or "") or inspect.getdoc(named) or "")
+        schema = {key: value for key, value in plain_copy(self._shape.schema).items() if key != "title"}
+        for argument, field in schema["properties"].items():
+            field.pop("title", None)
+            if argument in notes:
+                field.setdefault("description", notes[argument])
+            if (default := self._parameters[argument].default) is not inspect.Parameter.empty:
+                with suppress(TypeError):
+                    field["default"] = msgspec.json.decode(_as_json(default))
+        self.description: dict[str, Any] = {"name": name, "description": summary, "parameters": schema}
+
+    async def call(self, arguments: Mapping[str, Any]) -> Any:
+        if unknown := sorted(arguments.keys() - self._parameters.keys()):
+            raise ToolError(f"invalid arguments: there is no argument called {unknown[0]!r}")
+        try:
+            values = vars(self._shape.decode(msgspec.json.encode(arguments)))
+        except (ValueError, RecursionError) as error:
+            raise ToolError(f"invalid arguments: {error}") from None
+        positional = [
+            values.pop(name)
+            for name, parameter in self._parameters.items()
+            if parameter.kind is parameter.POSITIONAL_ONLY
+        ]
+        invoke = partial(self._function, *positional, **values)
+        if self._is_async:
+            return await invoke()
+        # A thread cannot be stopped, so a cancelled caller leaves it to finish. The list gets a
+        # coroutine, which a plain decorator may return, past trio's check.
+        [result] = await anyio.to_thread.run_sync(lambda: [invoke()], abandon_on_cancel=True)
+        return await result if inspect.isawaitable(result) else result
+
+
+def _arguments_class(name: str, code: Any, parameters: Iterable[inspect.Parameter]) -> type:
+    """A dataclass with a field for each parameter, which msgspec and pydantic both understand."""
+    namespace = getattr(inspect.unwrap(code), "__globals__", {})
+    fields = []
+    for parameter in parameters:
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            raise TypeError(
+                f"the tool {name!r} takes *{parameter.name}, and a model can only name its arguments"
+            )
+        # One at a time, because the return type and bound arguments may name what cannot be imported.
+        written = Any if parameter.annotation is parameter.empty else parameter.annotation
+        try:
+            hints = get_type_hints(
+                SimpleNamespace(__annotations__={"": written}), namespace, include_extras=True
+            )
+        except NameError as error:
+            raise TypeError(
+                f"the type of {parameter.name!r} in the tool {name!r} is unknown: {error}"
+            ) from None
+        fields.append((parameter.name, hints[""], _field(parameter.default)))
+    return dataclasses.make_dataclass("Arguments", fields, kw_only=True)
+
+
+def _field(default: Any) -> Any:
+    required = default is inspect.Parameter.empty
+    return dataclasses.field() if required else dataclasses.field(default_factory=lambda: default)
+
+
+def _as_json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value, enc_hook=_dump_model), indent=0).decode()
+
+
+def _dump_model(value: Any) -> Any:
+    if not hasattr(value, "model_dump"):
+        raise TypeError(f"{type(value).__name__} is not supported")
+    return value.model_dump(mode="json")
+
+
+def _encodable(text: str) -> str:
+    """A file name can hold lone surrogates, and the tool has already run, so it is too late to refuse."""
+    return text.encode(errors="replace").decode()
