@@ -1,0 +1,77 @@
+"""Writes grammars in llguidance's dialect of Lark.
+
+Its lexer is greedy and never backs up, so free text always excludes the marker that ends it. That
+holds where the marker is a control token too: a model can spell one out, and a parser sees only text.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+_ANYTHING = "/(?s:.*)/"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+
+
+def either(choices: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(choices))})"
+
+
+def free_text(
+    *, without: Iterable[str] = (), not_starting: Iterable[str] = (), least: int = 0, most: int | None = None
+) -> str:
+    """A terminal's definition."""
+    return " & ".join(
+        [
+            f"/(?s:.{{{least},{'' if most is None else most}}})/",
+            *(f"~({_ANYTHING} {literal(text)} {_ANYTHING})" for text in without),
+            *(rf"~(/[ \t\r\n]*/ {literal(text)} {_ANYTHING})" for text in not_starting),
+        ]
+    )
+
+
+class Lark:
+    """Each method returns an expression to use in a rule, and keeps the definitions that it needs."""
+
+    def __init__(self, markers: tuple[str, ...], spell: Callable[[str], str]) -> None:
+        self.schemas: dict[str, dict[str, Any]] = {}
+        self._spellings = {marker: spell(marker) for marker in markers}
+        self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+        self._rules: dict[str, str] = {}
+        self._terminals: dict[str, str] = {}
+
+    def text(self, text: str) -> str:
+        """Fixed text, with each marker in it as this vocabulary has it."""
+        pieces = filter(None, self._markers.split(text))
+        return " ".join(self._spellings.get(piece) or literal(piece) for piece in pieces)
+
+    def terminal(self, definition: str) -> str:
+        return self._terminals.setdefault(definition, f"TEXT_{len(self._terminals)}")
+
+    def through(self, marker: str, text: str | None = None) -> str:
+        """Free text, which must not be able to contain the marker, and then the marker."""
+        text, end = text or free_text(without=[marker]), self.text(marker)
+        return f"{self.terminal(text)} {end}" if end.startswith("<") else self.terminal(f"({text}) {end}")
+
+    def json(self, schema: dict[str, Any]) -> str:
+        name = f"arguments_{len(self.schemas)}"
+        self.schemas[name] = schema
+        return f"@{name}"
+
+    def rule(self, body: str = "") -> str:
+        """A rule that refers to itself is named first, and defined afterwards."""
+        name = f"rule_{len(self._rules)}"
+        self.define(name, body)
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._rules[name] = body
+
+    def source(self, start: str) -> str:
+        terminals = {name: definition for definition, name in self._terminals.items()}
+        return "".join(
+            f"{name}: {body}\n" for name, body in ({"start": start} | self._rules | terminals).items()
+        )

@@ -1,0 +1,103 @@
+"""Takes a tool's JSON schema apart, for formats whose arguments are not JSON."""
+
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+Schema: TypeAlias = dict[str, Any]
+
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+
+
+def type_of(value: Any) -> str:
+    return _TYPES[type(value)]
+
+
+def branches(schema: Schema | bool, root: Schema) -> list[Schema]:
+    """The alternatives that a schema allows, each with one `type`, and with `const` if it has one value."""
+    found: list[Schema] = []
+    followed: set[str] = set()
+    waiting = [schema]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, bool):
+            waiting += [{}] if part else []
+        elif "$ref" in part:
+            if part["$ref"] not in followed:
+                followed.add(part["$ref"])
+                waiting.append(_merged(part, "$ref", _target(part["$ref"], root)))
+        elif "allOf" in part:
+            waiting.append(_merged(part, "allOf", *part["allOf"]))
+        elif keyword := next((key for key in ("anyOf", "oneOf") if key in part), None):
+            waiting += [_merged(part, keyword, choice) for choice in reversed(part[keyword])]
+        elif "const" in part or "enum" in part:
+            values = [part["const"]] if "const" in part else part["enum"]
+            found += [{"type": type_of(value), "const": value} for value in values]
+        else:
+            types = part.get("type", list(_TYPES.values()))
+            found += [part | {"type": name} for name in ([types] if isinstance(types, str) else types)]
+    return found
+
+
+def as_object(root: Schema) -> Schema:
+    """The parameters themselves, where the schema only refers to them."""
+    return next((branch for branch in branches(root, root) if branch["type"] == "object"), {})
+
+
+def properties(schema: Schema) -> dict[str, Schema | bool]:
+    named = dict.fromkeys(schema.get("required", ()), True) | schema.get("properties", {})
+    order = [*schema.get("properties", ()), *named]
+    return {key: named[key] for key in order if named[key] is not False}
+
+
+def standalone(part: Schema, root: Schema) -> Schema:
+    """A part of a schema as a schema of its own, which carries whatever it refers to."""
+    moved: Schema = _rebased(part)
+    return part if moved == part else moved | {"$defs": {"tool": _rebased(root)}}
+
+
+def _rebased(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_rebased(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: item.replace("#", "#/$defs/tool", 1)
+        if key == "$ref" and isinstance(item, str)
+        else _rebased(item)
+        for key, item in value.items()
+    }
+
+
+def _merged(schema: Schema, keyword: str, *others: Schema | bool) -> Schema | bool:
+    merged = {key: value for key, value in schema.items() if key != keyword}
+    for other in others:
+        if other is False:
+            return False
+        for key, value in ({} if other is True else other).items():
+            if key == "properties":
+                value = merged.get(key, {}) | value
+            elif key == "required":
+                value = [*merged.get(key, ()), *value]
+            merged[key] = value
+    return merged
+
+
+def _target(reference: str, root: Schema) -> Any:
+    """What a reference that leads nowhere allows is unknown, which is to say anything."""
+    target: Any = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            target = target[
+                int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
+            ]
+    except (LookupError, TypeError, ValueError):
+        return True
+    return target if reference.partition("/")[0] == "#" and isinstance(target, dict | bool) else True

@@ -1,0 +1,100 @@
+import copy
+import re
+
+import pytest
+
+from llama_actors.chat.formats import choose_format
+from llama_actors.messages import Message, ToolCall, as_dict
+from tests.formats.families import QUESTION, TEMPLATES, TOOLS, family
+
+CALLS = (ToolCall("forecast", arguments={"city": "Oslo"}, id="call_a"), ToolCall("fore", id="call_b"))
+ROUND = [
+    as_dict(message)
+    for message in (
+        QUESTION,
+        Message("assistant", "Looking.", reasoning="Hm.", tool_calls=CALLS),
+        Message("tool", "second", tool_call_id="call_b"),
+        Message("tool", "first"),
+    )
+]
+
+
+def prepared(name):
+    return family(name).format.prepare(ROUND, TOOLS, None)["messages"]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_format_is_chosen_from_the_template(name):
+    assert family(name).format.name == name
+
+
+@pytest.mark.parametrize("source", [None, "{% if", "{{ 1 / 0 }}"])
+def test_a_missing_or_broken_template_has_nothing_to_parse(source):
+    assert choose_format(source).markers == ()
+
+
+def test_an_unknown_format_is_refused_only_when_tools_are_asked_for():
+    unknown = choose_format(TEMPLATES["hermes"].replace("{{ f | tojson }}", "{{ f.name }}()"))
+    assert unknown.prepare(ROUND[:1], None, None) == {"messages": ROUND[:1], "tools": None}
+    assert unknown.markers == ("<think>", "</think>")
+    with pytest.raises(ValueError, match="format that is not supported"):
+        unknown.prepare(ROUND[:1], TOOLS, None)
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_thinking_sets_the_variable_that_the_template_reads(thinking):
+    renamed = choose_format(TEMPLATES["hermes"].replace("enable_thinking", "thinking"))
+    assert family("hermes").format.prepare(ROUND, None, thinking)["enable_thinking"] is thinking
+    assert renamed.prepare(ROUND, None, thinking)["thinking"] is thinking
+
+
+@pytest.mark.parametrize(("name", "reasons"), [("llama3", False), ("gpt-oss", True), ("qwen-xml", True)])
+def test_without_a_switch_only_what_the_model_does_anyway_can_be_asked_for(name, reasons):
+    format = family(name).format
+    assert format.prepare(ROUND, None, reasons) == format.prepare(ROUND, None, None)
+    with pytest.raises(ValueError, match=f"cannot switch thinking {'off' if reasons else 'on'}"):
+        format.prepare(ROUND, None, not reasons)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_preparing_changes_nothing_that_it_was_given(name):
+    before = copy.deepcopy((ROUND, TOOLS))
+    prepared(name)
+    assert before == (ROUND, TOOLS)
+
+
+def test_results_get_the_name_and_id_of_their_call():
+    results = [(message["name"], message["tool_call_id"]) for message in prepared("hermes")[2:]]
+    assert results == [("fore", "call_b"), ("forecast", "call_a")]
+
+
+def test_mistral_gets_ids_of_nine_characters_that_still_match():
+    _, calling, second, first = prepared("mistral")
+    ids = [call["id"] for call in calling["tool_calls"]]
+    assert ids == [first["tool_call_id"], second["tool_call_id"]]
+    assert all(re.fullmatch("[A-Za-z0-9]{9}", identifier) for identifier in ids)
+
+
+def test_llama_gets_each_call_on_its_own_before_its_result():
+    shape = [len(message.get("tool_calls", ())) or message["content"] for message in prepared("llama3")[1:]]
+    assert shape == [1, "first", 1, "second"]
+
+
+def test_gpt_oss_gets_text_before_a_call_as_thinking():
+    calling = prepared("gpt-oss")[1]
+    assert (calling["content"], calling["thinking"]) == ("", "Hm.\n\nLooking.")
+
+
+def test_the_generic_format_puts_tools_calls_and_results_in_plain_messages():
+    system, _, calling, results = prepared("generic")
+    assert system["role"] == "system"
+    assert '"name": "forecast"' in system["content"]
+    assert calling["content"].count("<tool_call>") == 2
+    assert (results["role"], results["content"].count("<tool_response>")) == ("user", 2)
+
+
+def test_the_generic_format_does_without_a_system_message_where_there_is_none():
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    (message,) = choose_format(refusal + TEMPLATES["generic"]).prepare(ROUND[:1], TOOLS, None)["messages"]
+    assert message["role"] == "user"
+    assert re.search(r"forecast.*Rain in Oslo\?$", message["content"], re.DOTALL)
