@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 
-from benchmarks import generation, sessions, speculation
+from benchmarks import generation, sessions, speculation, typed
 from benchmarks.harness import Setup
 from llama_actors.engine.sizing import usable_cores
 from llama_actors.models import resolve
@@ -19,6 +19,7 @@ WORKLOADS = {
     "idle": sessions.idle,
     "speculation": speculation.speed,
     "acceptance": speculation.acceptance,
+    "typed": typed.objects,
 }
 
 

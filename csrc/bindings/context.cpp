@@ -59,9 +59,11 @@ void bind_parameters(py::module_& module) {
              "logprobs"_a = defaults.logprobs);
 }
 
-py::tuple run(Context& context, std::vector<std::tuple<int, std::vector<Token>, int>> items) {
+py::tuple run(Context& context, std::vector<std::tuple<int, std::vector<Token>, int>> items,
+              std::map<int, std::vector<std::string>> masks) {
     std::vector<Entry> entries;
-    for (auto& [sequence, tokens, samples] : items) entries.push_back({sequence, std::move(tokens), samples});
+    for (auto& [sequence, tokens, samples] : items)
+        entries.push_back({sequence, std::move(tokens), samples, std::move(masks[sequence])});
     const auto [outcome, results] = without_gil([&] { return context.run(entries); });
     py::list lists;
     for (const std::vector<Sample>& samples : results) {
@@ -108,7 +110,7 @@ void bind_context(py::module_& module) {
                 return context.draft(requests);
             },
             "requests"_a, WithoutGil())
-        .def("run", run, "entries"_a)
+        .def("run", run, "entries"_a, "masks"_a = py::dict())
         .def("commit", &Context::commit, "dropped"_a, WithoutGil())
         .def(
             "rewind",

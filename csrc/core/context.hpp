@@ -31,6 +31,7 @@ struct Entry {
     int sequence;
     std::vector<Token> tokens;
     int samples;
+    std::vector<std::string> masks;  // One for each sample, or none.
 };
 
 class Context {

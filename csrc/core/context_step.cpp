@@ -49,6 +49,11 @@ std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vec
         require_range("samples", entry.samples, 0,
                       std::min<int64_t>(std::ssize(entry.tokens), 1 + max_drafts_));
         require(entry.samples == 0 || samplers_[entry.sequence], "the sequence has no sampler");
+        require(entry.masks.empty() || std::ssize(entry.masks) == entry.samples, "each sample needs a mask");
+        for (const std::string& mask : entry.masks) {
+            require(std::ssize(mask) * 8 >= target_->model().vocabulary_size(),
+                    "a mask needs a bit for each token");
+        }
         rows += std::ssize(entry.tokens);
     }
     require_range("the tokens in a batch", rows, 1, llama_n_batch(target_->get()));
@@ -56,7 +61,7 @@ std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vec
     std::vector<Span> spans;
     target_->begin_batch();
     int row = 0;
-    for (const auto& [sequence, tokens, samples] : entries) {
+    for (const auto& [sequence, tokens, samples, masks] : entries) {
         spans.push_back({sequence, lengths_[sequence], row, tokens});
         const int count = static_cast<int>(tokens.size());
         for (int i = 0; i < count; ++i, ++row)
@@ -82,7 +87,9 @@ std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vec
 std::vector<Sample> Context::sample(const Entry& entry, int end_row) {
     std::vector<Sample> samples;
     for (int left = entry.samples; left > 0; --left) {
-        samples.push_back(samplers_[entry.sequence]->sample(target_->logits(end_row - left), candidates_));
+        const Mask mask = entry.masks.empty() ? Mask{} : Mask{entry.masks[samples.size()]};
+        samples.push_back(
+            samplers_[entry.sequence]->sample(target_->logits(end_row - left), mask, candidates_));
         if (left > 1 && samples.back().token != *(entry.tokens.end() - (left - 1))) break;
     }
     return samples;

@@ -15,8 +15,9 @@ bool likelier(const llama_token_data& a, const llama_token_data& b) {
     return a.logit > b.logit || (a.logit == b.logit && a.id < b.id);
 }
 
-// The `count` likeliest tokens, in no order. NaN and minus infinity are never among them.
-void select_likeliest(std::span<const float> logits, size_t count, std::vector<llama_token_data>& best) {
+// The `count` likeliest allowed tokens, in no order. NaN and minus infinity are never among them.
+void select_likeliest(std::span<const float> logits, Mask mask, size_t count,
+                      std::vector<llama_token_data>& best) {
     best.clear();
     float threshold = -INFINITY;
     const auto prune = [&] {
@@ -25,7 +26,7 @@ void select_likeliest(std::span<const float> logits, size_t count, std::vector<l
         threshold = best.back().logit;
     };
     for (size_t token = 0; token < logits.size(); ++token) {
-        if (logits[token] > threshold) [[unlikely]] {
+        if (logits[token] > threshold && mask.allows(token)) [[unlikely]] {
             best.push_back({static_cast<Token>(token), logits[token], 0});
             if (best.size() == 2 * count) prune();
         }
@@ -36,7 +37,7 @@ void select_likeliest(std::span<const float> logits, size_t count, std::vector<l
 // The model's own probabilities, before bias, penalties and temperature.
 void add_logprobs(Sample& sample, std::span<const float> logits, size_t count,
                   std::vector<llama_token_data>& best) {
-    select_likeliest(logits, count + 1, best);
+    select_likeliest(logits, {}, count + 1, best);
     std::ranges::sort(best, likelier);
     const float top = best.front().logit;
     double total = 0;
@@ -104,8 +105,8 @@ Sampler::Sampler(const Model& model, SamplerParameters parameters, std::span<con
         top_k == 0 || rewards ? vocabulary_size : top_k + bias_.size() + (penalizes ? p.penalty_window : 0);
 }
 
-Sample Sampler::sample(std::span<const float> logits, std::vector<llama_token_data>& candidates) {
-    shortlist(logits, candidates);
+Sample Sampler::sample(std::span<const float> logits, Mask mask, std::vector<llama_token_data>& candidates) {
+    shortlist(logits, mask, candidates);
     Sample sample;
     if (candidates.empty()) return sample;
     llama_token_data_array remaining{candidates.data(), candidates.size(), -1, false};
@@ -117,11 +118,14 @@ Sample Sampler::sample(std::span<const float> logits, std::vector<llama_token_da
     return sample;
 }
 
-void Sampler::shortlist(std::span<const float> logits, std::vector<llama_token_data>& candidates) const {
-    select_likeliest(logits, shortlist_size_, candidates);
+void Sampler::shortlist(std::span<const float> logits, Mask mask,
+                        std::vector<llama_token_data>& candidates) const {
+    select_likeliest(logits, mask, shortlist_size_, candidates);
     std::erase_if(candidates,
                   [&](const llama_token_data& candidate) { return bias_.contains(candidate.id); });
-    for (const auto& [token, bias] : bias_) candidates.push_back({token, logits[token] + bias, 0});
+    for (const auto& [token, bias] : bias_) {
+        if (mask.allows(token)) candidates.push_back({token, logits[token] + bias, 0});
+    }
     // llama.cpp's samplers assert on values that cannot be ordered or summed.
     std::erase_if(candidates,
                   [](const llama_token_data& candidate) { return !std::isfinite(candidate.logit); });

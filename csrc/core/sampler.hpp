@@ -28,6 +28,13 @@ struct Sample {
     std::vector<std::pair<Token, float>> alternatives;
 };
 
+// Bit i allows token i. An empty mask allows every token.
+struct Mask {
+    std::string_view bits;
+
+    bool allows(size_t token) const { return bits.empty() || (bits[token / 8] >> (token % 8) & 1); }
+};
+
 // The draw for output token i depends only on the seed and i. So a sampler that is rebuilt from
 // `history`, whose last `produced` tokens are output, goes on exactly as the first one would have.
 class Sampler {
@@ -36,10 +43,10 @@ public:
             uint64_t produced);
 
     // `candidates` is scratch space, which all the samplers of a context share.
-    Sample sample(std::span<const float> logits, std::vector<llama_token_data>& candidates);
+    Sample sample(std::span<const float> logits, Mask mask, std::vector<llama_token_data>& candidates);
 
 private:
-    void shortlist(std::span<const float> logits, std::vector<llama_token_data>& candidates) const;
+    void shortlist(std::span<const float> logits, Mask mask, std::vector<llama_token_data>& candidates) const;
     Token draw(const llama_token_data_array& candidates) const;
 
     SamplerParameters parameters_;

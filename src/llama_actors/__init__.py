@@ -21,19 +21,21 @@ from llama_actors.errors import (
     ActorCrashed,
     ActorStopped,
     ContextOverflow,
+    InvalidConstraint,
     InvalidOutput,
     LlamaError,
     LoadError,
     Overloaded,
     SessionConflict,
     StoreError,
+    ToolError,
     TooManyRestarts,
 )
 from llama_actors.generation.options import RequestOptions
 from llama_actors.generation.stream import Stream
 from llama_actors.messages import Message, ToolCall
 from llama_actors.progress import Progress
-from llama_actors.replies import Done, Logprob, Reply, Text, Timings, Usage
+from llama_actors.replies import Done, Logprob, Reasoning, Reply, Text, Timings, Usage
 from llama_actors.runtime.handle import Model
 from llama_actors.runtime.options import MTP, ModelOptions, PromptLookup
 from llama_actors.runtime.spec import ModelSpec, open_model
@@ -57,6 +59,7 @@ __all__ = [
     "EmbedderStats",
     "EmbeddingStream",
     "Embeddings",
+    "InvalidConstraint",
     "InvalidOutput",
     "LlamaError",
     "LoadError",
@@ -70,6 +73,7 @@ __all__ = [
     "Progress",
     "PromptLookup",
     "Ranked",
+    "Reasoning",
     "Reply",
     "RequestOptions",
     "Session",
@@ -85,6 +89,7 @@ __all__ = [
     "Timings",
     "TooManyRestarts",
     "ToolCall",
+    "ToolError",
     "Usage",
     "open_embedder",
     "open_model",

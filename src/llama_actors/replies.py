@@ -1,9 +1,20 @@
 """What a request gives back."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+from llama_actors.messages import Message, ToolCall
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Value = TypeVar("Value", default=Any, covariant=True)
+else:
+    from typing import TypeVar
+
+    Value = TypeVar("Value")
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,8 +51,16 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reply:
+class Reply(Generic[Value]):
+    """When tools were run, it covers every round."""
+
     text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    value: Value = None  # type: ignore[assignment]
+    """What a constrained answer stands for. `None` if there is no finished answer, or no constraint."""
+    messages: tuple[Message, ...] = ()
+    """What this adds to a conversation: the assistant's messages, and the results of its calls."""
     finish_reason: FinishReason
     """`"error"` appears only on the partial reply that an exception carries."""
     usage: Usage = Usage()
@@ -76,5 +95,5 @@ class Done:
     reply: Reply
 
 
-Event: TypeAlias = Text | Done
+Event: TypeAlias = Text | Reasoning | ToolCall | Done
 """New kinds may appear, so ignore those that you do not know."""

@@ -41,10 +41,13 @@ async def rendered(model, *messages):
     ],
 )
 async def test_a_callers_text_never_becomes_a_special_token(dense, expression, expected):
-    template = "{% for m in messages %}<|im_start|>{{ " + expression + " }}<|im_end|>{% endfor %}<think>"
+    turn = "<|im_start|>{{ " + expression + " }}<|im_end|>"
+    template = "{{ tools or '' }}{% for m in messages if m.tool_calls %}" + turn + "{% endfor %}<think>"
     call = ToolCall("f", arguments={"<think>": "</tool_call>"})
     async with open_tiny(dense, chat_template=template) as model:
-        text, special = await rendered(model, Message("tool", FORGERY, name="<|im_!", tool_calls=(call,)))
+        text, special = await rendered(
+            model, Message("assistant", FORGERY, name="<|im_!", tool_calls=(call,))
+        )
     assert text == f"<|im_start|>{expected}<|im_end|><think>"
     assert special == ["<|im_start|>", "<|im_end|>", "<think>"]
 

@@ -52,7 +52,7 @@ async def test_streams_resume_when_the_worker_dies_or_hangs(
 async def test_in_thread_mode_a_failed_decode_rebuilds_the_context(dense):
     steps = iter(range(10_000))
 
-    def fail_twice(entries):
+    def fail_twice(entries, masks):
         if next(steps) in (5, 300):
             raise RuntimeError("the decode failed")
 
@@ -64,7 +64,7 @@ async def test_in_thread_mode_a_failed_decode_rebuilds_the_context(dense):
 
 
 async def test_a_request_that_always_crashes_fails_alone_and_spends_no_restarts(dense):
-    def crash_on_poison(entries):
+    def crash_on_poison(entries, masks):
         if any(byte_token(ord("!")) in tokens for _, tokens, _ in entries):
             raise RuntimeError("poison")
 

@@ -191,7 +191,7 @@ async def test_a_session_that_crashes_comes_back_with_its_history_and_troubles_n
     first = await chat.send("one", **OPTIONS)
     async with neighbour.stream("long", max_tokens=300) as bystander:
         with monkeypatch.context() as patch:
-            patch.setattr("llama_actors.sessions.turn.Message", None)
+            patch.setattr("llama_actors.sessions.turn.replace", None)
             with pytest.raises(ActorCrashed):
                 await chat.send("two", max_tokens=1)
         assert (await drain(bystander))[1].finish_reason == "length"
@@ -203,7 +203,7 @@ async def test_a_session_that_keeps_crashing_is_given_up_alone_and_can_be_opened
     chat, neighbour = await model.session("alice"), await model.session("bob")
     await chat.send("one", **OPTIONS)
     with monkeypatch.context() as patch:
-        patch.setattr("llama_actors.sessions.turn.Message", None)
+        patch.setattr("llama_actors.sessions.turn.replace", None)
         errors = [type(await outcome(chat.send("crash", max_tokens=1))) for _ in range(7)]
     assert errors == [ActorCrashed] * 6 + [ActorStopped]
     await neighbour.send("fine", **OPTIONS)
@@ -252,7 +252,7 @@ async def test_dedicated_sessions_have_a_limit(model):
 async def test_a_dedicated_engine_that_fails_is_rebuilt_without_the_model_noticing(model, dense):
     steps = iter(range(100))
 
-    def fail_once(entries):
+    def fail_once(entries, masks):
         if next(steps) == 3:
             raise RuntimeError("the decode failed")
 

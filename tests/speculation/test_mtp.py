@@ -49,7 +49,6 @@ async def test_greedy_text_equals_plain_text(hybrid, trunk, sidecar, count, setu
 
 async def test_the_head_is_fed_the_right_hidden_rows(hybrid):
     _, acceptance = await replies(hybrid, 8, GREEDY | {"max_tokens": 200}, speculation=MTP())
-    print(acceptance)
     assert acceptance > 0.75
 
 

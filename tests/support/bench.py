@@ -22,7 +22,7 @@ class Bench:
         self._cost, self._seconds, self._timed = cost, 0, 0
         drafts = None if adaptive else self.backend.limits.draft_tokens
         settings = ContextSettings(step_budget_seconds=budget, draft_tokens=drafts)
-        self.engine = Engine(0, self.backend, self.cache, settings, self._receive, self._clock)
+        self.engine = Engine(0, self.backend, self.cache, settings, self._receive, None, self._clock)
 
     def submit(self, request, prompt, max_tokens=4, seed=0, **fields):
         self.engine.handle([Submit(0, request, list(prompt), max_tokens, Sampling(seed=seed), **fields)])

@@ -97,13 +97,13 @@ def before(method, hook):
 
 
 @contextmanager
-def saying(text):
-    """Make a tiny model's next reply this text, a byte to a token, and then the end token."""
-    script = iter([*map(byte_token, text.encode()), 2])
+def saying(*texts):
+    """Make a tiny model's next replies these texts, a byte to a token, each with its end token."""
+    script = iter([token for text in texts for token in [*map(byte_token, text.encode()), 2]])
     original = LlamaContext.run
 
-    def run(self, entries):
-        result, samples = original(self, entries)
+    def run(self, entries, masks):
+        result, samples = original(self, entries, masks)
         return result, [[(next(script), 0.0, [])] if entry else [] for entry in samples]
 
     with pytest.MonkeyPatch.context() as patch:

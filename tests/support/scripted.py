@@ -21,7 +21,7 @@ def next_token(tokens, seed, produced):
     return END if number % 61 == 0 else 1 + number % 3
 
 
-def piece(token):
+def piece(token, control=False):
     return b"?ab\xc3"[token : token + 1] + b"\xa9" * (token == 3)
 
 
@@ -63,7 +63,7 @@ class ScriptedBackend:
             drafts.append(tokens[len(tokens) - count :])
         return drafts
 
-    def run(self, entries):
+    def run(self, entries, masks):
         rows = sum(len(tokens) for _, tokens, _ in entries)
         assert 0 < rows <= self.limits.batch_size
         assert len({slot for slot, _, _ in entries}) == len(entries)

@@ -1,7 +1,6 @@
 """The inside of a supervisor: it applies the policy, and keeps starts and stops in order."""
 
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
 from contextvars import copy_context
 from typing import Any
 
@@ -11,7 +10,7 @@ from llama_actors.actors.child import Child
 from llama_actors.actors.failures import caused_by
 from llama_actors.actors.policy import REACH, RESTARTED_AFTER, Budget, Record, Restart, Strategy
 from llama_actors.actors.slot import Slot, log
-from llama_actors.actors.tasks import Signal, open_bare_task_group
+from llama_actors.actors.tasks import Signal, open_bare_task_group, task_block
 from llama_actors.errors import ActorStopped, TooManyRestarts
 
 
@@ -38,7 +37,7 @@ class Keeper:
         self._suspended = False
         self._ending = False
 
-    @asynccontextmanager
+    @task_block
     async def running(self) -> AsyncIterator[None]:
         # Leaving a task group waits for its tasks through any number of native cancellations, which
         # no shield in this task could do. So the block only asks for the end.

@@ -1,7 +1,6 @@
 """Supervisors, as applications see them."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -12,6 +11,7 @@ from llama_actors.actors.failures import afresh
 from llama_actors.actors.keeper import Keeper
 from llama_actors.actors.policy import Restart, Strategy, check_budget, check_restart, check_strategy
 from llama_actors.actors.slot import Slot
+from llama_actors.actors.tasks import task_block
 
 State = Literal["starting", "running", "restarting", "stopping"]
 
@@ -82,7 +82,7 @@ class Supervisor:
         raise KeyError(name)
 
 
-@asynccontextmanager
+@task_block
 async def open_supervisor(
     strategy: Strategy = "one_for_one", *, max_restarts: int = 3, period: float = 60
 ) -> AsyncIterator[Supervisor]:

@@ -1,10 +1,16 @@
 """Small pieces of task plumbing that behave the same on asyncio and trio."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, cast
 
 import anyio
 from anyio.abc import TaskGroup
+
+Parameters = ParamSpec("Parameters")
+Value = TypeVar("Value")
 
 
 class Signal:
@@ -26,7 +32,39 @@ class Signal:
         await self._event.wait()
 
 
-@asynccontextmanager
+class _Unwatched:
+    """An async generator that event loops do not know of, and so never try to close."""
+
+    def __init__(self, generator: AsyncGenerator[Any, None]) -> None:
+        self._generator = generator
+        self.athrow, self.aclose = generator.athrow, generator.aclose
+
+    def __anext__(self) -> Awaitable[Any]:
+        hooks = sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda generator: None)
+        try:
+            return self._generator.__anext__()
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+
+
+def task_block(
+    function: Callable[Parameters, AsyncIterator[Value]],
+) -> Callable[Parameters, AbstractAsyncContextManager[Value]]:
+    """`asynccontextmanager`, for a block that holds a task group.
+
+    Only the task that entered such a block can leave it. If a program ends without doing so, asyncio would
+    try from another task, and print the errors. Cancelling the remaining tasks has tidied up by then.
+    """
+
+    @wraps(function)
+    def unwatched(*arguments: Any, **keywords: Any) -> Any:
+        return _Unwatched(cast(AsyncGenerator[Any, None], function(*arguments, **keywords)))
+
+    return asynccontextmanager(unwatched)
+
+
+@task_block
 async def open_bare_task_group() -> AsyncIterator[TaskGroup]:
     """A task group that raises a lone exception as it is, even when that is itself a group."""
     try:

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 
+from llama_actors.chat.shaping import PLAIN, Expectation, Shaping, expect
 from llama_actors.chat.tokenizer import Tokenizer
 from llama_actors.messages import Message, as_dict
 
 if TYPE_CHECKING:
+    from llama_actors.chat.formats import Format
     from llama_actors.chat.template import ChatTemplate
 
 MOST_CHARACTERS = 1 << 23
 """In one prompt: about two million tokens of English."""
 _LONG_CHARACTERS = 1 << 16
+_TAIL_CHARACTERS = 256
 
 Result = TypeVar("Result")
 
@@ -25,6 +28,8 @@ class Prompt:
     tokens: list[int]
     boundaries: tuple[int, ...]
     """Where a later prompt is likely to part from this one."""
+    tail: str | None = None
+    """The end of a chat's text, still masked, which shows whether the template opened a reasoning block."""
 
 
 class Prompts:
@@ -34,16 +39,24 @@ class Prompts:
         # One at a time keeps requests in the order they were made. Long texts have a line of their own.
         self._short, self._long = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
 
-    async def chat(self, messages: Sequence[Message]) -> Prompt:
+    async def chat(self, messages: Sequence[Message], shaping: Shaping = PLAIN) -> Prompt:
         if not messages:
             raise ValueError("a chat needs at least one message")
-        return await self._in_thread(characters_in(messages), lambda: self._render(messages))
+        return await self._in_thread(characters_in(messages), lambda: self._render(messages, shaping))
 
     async def raw(self, prompt: str | list[int]) -> Prompt:
         tokens = self.tokenizer.with_bos(await self.tokenize(prompt)) if isinstance(prompt, str) else prompt
         if not tokens:
             raise ValueError("the prompt is empty, and this model has no start token to continue from")
         return Prompt(tokens, (len(tokens) - 1,))
+
+    async def expect(self, prompt: Prompt, shaping: Shaping) -> Expectation:
+        """How to constrain the reply to this prompt, and how to read it."""
+        work = partial(
+            expect, shaping, None if prompt.tail is None else (self.format, prompt.tail), self.tokenizer
+        )
+        # A grammar can take seconds to check, so it stays out of the prompts' line.
+        return work() if shaping.is_free else await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
 
     async def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         tokenizer = self.tokenizer
@@ -64,15 +77,25 @@ class Prompts:
             )
         return ChatTemplate(self._source)
 
-    def _render(self, messages: Sequence[Message]) -> Prompt:
+    @cached_property
+    def format(self) -> "Format":
+        from llama_actors.chat.formats import choose_format
+
+        return choose_format(self._source)
+
+    def _render(self, messages: Sequence[Message], shaping: Shaping) -> Prompt:
         tokenizer = self.tokenizer
+        template = self.template
+        prepared = self.format.prepare(
+            [as_dict(message) for message in messages], shaping.schemas, shaping.thinking
+        )
+        fixed = {
+            "add_generation_prompt": True,
+            "bos_token": tokenizer.bos_text,
+            "eos_token": tokenizer.eos_text,
+        }
         try:
-            text = self.template.render(
-                messages=tokenizer.mask([as_dict(message) for message in messages]),
-                add_generation_prompt=True,
-                bos_token=tokenizer.bos_text,
-                eos_token=tokenizer.eos_text,
-            )
+            text = template.render(**tokenizer.mask({**shaping.variables, **prepared}) | fixed)
         except ValueError as error:
             raise ValueError(tokenizer.unmask(str(error))) from None
         tokens = tokenizer.with_bos(tokenizer.encode(text))
@@ -83,7 +106,8 @@ class Prompts:
         turn_ends = [
             at for at, token in enumerate(tokens[:-1], 1) if token in tokenizer.end_tokens and at > 1
         ]
-        return Prompt(tokens, (turn_ends[0], turn_ends[-1]) if turn_ends else (len(tokens) - 1,))
+        boundaries = (turn_ends[0], turn_ends[-1]) if turn_ends else (len(tokens) - 1,)
+        return Prompt(tokens, boundaries, text[-_TAIL_CHARACTERS:])
 
     async def _in_thread(self, characters: int, work: Callable[[], Result]) -> Result:
         if characters > MOST_CHARACTERS:

@@ -24,12 +24,13 @@ class Tokenizer:
         self.end_tokens = frozenset(vocabulary.end_tokens())
         self.bos_text, self.eos_text = (self._text_of(token) for token in (vocabulary.bos, vocabulary.eos))
 
+        controls = {*vocabulary.control_tokens(), *self.end_tokens}
+        self.control_ids = {self._text_of(token): token for token in controls}
+
         # Some vocabularies also list runs of spaces, or plain words, as user-defined tokens.
         user_defined = (self._text_of(token) for token in vocabulary.user_defined_tokens())
         markup = {text for text in user_defined if text.strip() and not text[0].isalnum() and text[0] != "▁"}
-        self._special = {
-            text for text in markup | set(map(self._text_of, vocabulary.control_tokens())) if len(text) > 1
-        }
+        self._special = {text for text in markup | self.control_ids.keys() if len(text) > 1}
         self._special_lengths: dict[str, set[int]] = {}
         for text in self._special:
             self._special_lengths.setdefault(text[:2], set()).add(len(text))

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Unpack
 
 from llama_actors.actors import Child, open_supervisor
+from llama_actors.actors.tasks import task_block
 from llama_actors.embeddings.actor import PoolActor
 from llama_actors.embeddings.handle import Embedder
 from llama_actors.embeddings.options import EmbedderOptions, parse_embedder_options
@@ -29,7 +29,7 @@ class EmbedderSpec:
         return PoolActor(self._source, self._options)
 
 
-@asynccontextmanager
+@task_block
 async def open_embedder(source: StrPath, **options: Unpack[EmbedderOptions]) -> AsyncIterator[Embedder]:
     """Run an embedding model or a cross-encoder, under a supervisor of its own, until the block ends.
 

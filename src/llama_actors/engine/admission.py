@@ -1,6 +1,5 @@
 """Decides which jobs hold a slot."""
 
-from llama_actors.engine.backend import Backend
 from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.job import Job
 from llama_actors.engine.tokens import common_length
@@ -18,9 +17,9 @@ class Admission:
     computing the same tokens.
     """
 
-    def __init__(self, backend: Backend, cache: PrefixCache) -> None:
+    def __init__(self, slots: int, cache: PrefixCache) -> None:
         self.admitted: list[Job] = []
-        self._backend = backend
+        self._slots = slots
         self._cache = cache
         self._waiting = WaitingLine()
 
@@ -37,7 +36,7 @@ class Admission:
     def seat(self) -> list[Job]:
         """Admit and seat whoever can be, and return the newly seated."""
         seated = [job for job in self.admitted if not job.claim.slot and self._seat(job)]
-        while self._waiting and len(self.admitted) < self._backend.limits.slots:
+        while self._waiting and len(self.admitted) < self._slots:
             job = self._waiting.first()
             job.leader = self._elect_leader(job, self.admitted)
             if self.admitted and not self._fits(job):
@@ -84,9 +83,7 @@ class Admission:
         if not self._cache.seat(job.claim):
             return False
         job.leader = None
-        sampling = job.request.sampling
-        recent = job.tokens[max(len(job.tokens) - sampling.penalty_window, 0) :]
-        self._backend.start_sampling(job.claim.index, sampling, recent, job.produced)
+        job.start_sampling()
         return True
 
 

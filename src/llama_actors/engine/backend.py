@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias
 
+from llama_actors.engine.grammar import GrammarCompiler
 from llama_actors.engine.protocol import Logged, Sample, Sampling
 from llama_actors.engine.settings import ContextSettings, Limits
 
 Blob: TypeAlias = bytes | memoryview
 Entry: TypeAlias = tuple[int, Sequence[int], int]
 """A slot, the tokens to append to it, and how many of the last ones to sample after."""
+Masks: TypeAlias = dict[int, list[bytes]]
+"""For each slot that has a grammar, the tokens allowed at each of its samples, as bits."""
 Outcome: TypeAlias = Literal["done", "full", "interrupted"]
 
 
@@ -25,7 +28,8 @@ class Backend(Protocol):
     @property
     def pulse(self) -> int: ...
     def set_interrupted(self, value: bool) -> None: ...
-    def piece(self, token: int) -> bytes: ...
+    def piece(self, token: int, *, control: bool) -> bytes:
+        """Without `control`, a control token is empty."""
 
     def start_sampling(
         self, slot: int, sampling: Sampling, history: Sequence[int], produced: int
@@ -34,7 +38,7 @@ class Backend(Protocol):
     def draft(self, requests: Sequence[tuple[int, int, int]]) -> list[list[int]]:
         """Ask the MTP head to continue each (slot, pending token, count)."""
 
-    def run(self, entries: Sequence[Entry]) -> tuple[Outcome, list[list[Sample]]]:
+    def run(self, entries: Sequence[Entry], masks: Masks) -> tuple[Outcome, list[list[Sample]]]:
         """Decode, then sample each entry for as long as the samples agree with its drafts."""
 
     def commit(self, dropped: Sequence[int]) -> None:
@@ -55,6 +59,9 @@ class Weights(Protocol):
 
     def open(self, settings: ContextSettings) -> Backend:
         """Make a context, loading the weights first if need be."""
+
+    def grammars(self) -> GrammarCompiler:
+        """Only after `open`. The first call is slow."""
 
     def cancel_load(self) -> None: ...
     def unload(self) -> None: ...

@@ -2,14 +2,16 @@
 
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from queue import SimpleQueue
 
 from llama_actors.engine.backend import Backend, Weights
 from llama_actors.engine.cache.disk import SnapshotFolder
 from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.engine import Engine
+from llama_actors.engine.grammar import GrammarError, Matcher
 from llama_actors.engine.protocol import Cancel, Closed, Event, Forget, Open, Opened, Report, Submit
-from llama_actors.engine.threads import start_thread
+from llama_actors.engine.threads import Chores, start_thread
 from llama_actors.errors import LoadError
 
 
@@ -25,6 +27,7 @@ class DecodeThread:
         self._running: tuple[Engine, Backend] | None = None
         self._stopping = self._busy = False
         self._steps = 0
+        self._compiler = Chores(f"grammars-{order.engine}")
         self._thread = start_thread(f"decode-{order.engine}", self._main)
 
     @property
@@ -58,6 +61,8 @@ class DecodeThread:
             error = str(failure)
         except BaseException as failure:
             error = "".join(traceback.format_exception_only(failure)).strip()
+        self._stopping = True
+        self._compiler.finish()
         self._running = None  # The last reference: the context is freed here, before anyone is told.
         self._pass_on_log()
         self._emit(Closed(self._order.engine, error))
@@ -68,7 +73,7 @@ class DecodeThread:
         if self._folder:
             self._folder.open()
         cache = PrefixCache(backend, self._folder, self._wake, self._emit)
-        engine = Engine(number, backend, cache, settings, self._emit)
+        engine = Engine(number, backend, cache, settings, self._emit, self._compile_later)
         self._running = engine, backend
         self._pass_on_log()
         self._emit(Report(number, engine.gauges()))
@@ -85,8 +90,20 @@ class DecodeThread:
 
         self._busy = False
         leftovers = [self._inbox.get() for _ in range(self._inbox.qsize())]
-        engine.handle([command for command in leftovers if isinstance(command, Forget)])
+        for command in leftovers:
+            if isinstance(command, Forget):
+                cache.forget(command.owner)
         cache.hibernate()
+
+    def _compile_later(self, request: Submit) -> Future[Matcher]:
+        def compile_grammar() -> Matcher:
+            if self._stopping or request.grammar is None:
+                raise GrammarError("the engine has stopped")
+            matcher = self._weights.grammars().compile(request.grammar)
+            matcher.replay(request.generated)
+            return matcher
+
+        return self._compiler.add(compile_grammar, self._wake)
 
     def _pass_on_log(self) -> None:
         for line in self._weights.drain_log():

@@ -2,11 +2,14 @@
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from llama_actors.engine.backend import Backend, Outcome
 from llama_actors.engine.cache.prefixes import PrefixCache
-from llama_actors.engine.protocol import Cancel, Event, Forget, Gauges, Report, Sample, Submit
+from llama_actors.engine.grammar import GrammarError, Matcher
+from llama_actors.engine.protocol import Cancel, Event, Forget, Gauges, Output, Report, Sample, Submit
 from llama_actors.engine.scheduler import Scheduler, Step
 from llama_actors.engine.settings import ContextSettings
 
@@ -21,6 +24,7 @@ class Engine:
         cache: PrefixCache,
         settings: ContextSettings,
         emit: Callable[[Event], None],
+        compile_grammar: Callable[[Submit], Future[Matcher]],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._number = number
@@ -28,6 +32,8 @@ class Engine:
         self._cache = cache
         self._scheduler = Scheduler(backend, cache, settings)
         self._emit = emit
+        self._compile_grammar = compile_grammar
+        self._compiling: OrderedDict[int, tuple[Submit, Future[Matcher]]] = OrderedDict()
         self._clock = clock
         self._interrupt_lock = threading.Lock()
         self._cancelled: set[int] = set()  # Noticed, but not yet handled.
@@ -38,19 +44,25 @@ class Engine:
         outputs = []
         for command in commands:
             match command:
-                case Submit():
+                case Submit(grammar=None):
                     self._scheduler.submit(command)
+                case Submit():
+                    self._compiling[command.request] = command, self._compile_grammar(command)
                 case Cancel(request=request):
+                    if compiling := self._compiling.pop(request, None):
+                        compiling[1].cancel()
+                        outputs.append(Output(request, ending="cancelled"))
                     outputs += self._scheduler.cancel(request)
                     with self._interrupt_lock:
                         self._cancelled.discard(request)
                 case Forget(owner=owner):
                     self._cache.forget(owner)
-        if not all(isinstance(command, Submit) for command in commands):
+        outputs += self._submit_compiled()
+        if outputs or not all(isinstance(command, Submit) for command in commands):
             self._emit(Report(self._number, self.gauges(), outputs=outputs))
 
     def step(self) -> bool:
-        """Return false if there is nothing to do until a command or a snapshot arrives."""
+        """Return false if there is nothing to do until a command, a grammar or a snapshot arrives."""
         step = self._scheduler.plan()
         if step.started or step.paused:
             self._emit(Report(self._number, self.gauges(), started=step.started, paused=step.paused))
@@ -89,13 +101,24 @@ class Engine:
             self._halted = True
             self._update_interrupt()
 
+    def _submit_compiled(self) -> list[Output]:
+        """Return the endings of the requests whose grammars are refused."""
+        refusals = []
+        while self._compiling and next(iter(self._compiling.values()))[1].done():
+            _, (request, matcher) = self._compiling.popitem(last=False)
+            try:
+                self._scheduler.submit(request, matcher.result())
+            except GrammarError as error:
+                refusals.append(Output(request.request, ending="refused", error=str(error)))
+        return refusals
+
     def _run(self, step: Step) -> tuple[Outcome, list[list[Sample]]]:
         # Only plain attention survives an interrupted decode.
         interruptible = self._backend.limits.rewindable and not step.streams
         with self._interrupt_lock:
             self._interruptible = {part.job.request.request for part in step.chunks if interruptible}
             self._update_interrupt()
-        return self._backend.run([part.entry() for part in step.parts])
+        return self._backend.run([part.entry() for part in step.parts], step.masks)
 
     def _update_interrupt(self) -> None:
         useless = bool(self._interruptible) and self._interruptible <= self._cancelled

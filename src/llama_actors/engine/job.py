@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from llama_actors.engine.backend import Backend
 from llama_actors.engine.cache.prefixes import Claim
+from llama_actors.engine.grammar import GrammarError, Matcher
 from llama_actors.engine.protocol import Ending, Output, Sample, Submit
 from llama_actors.engine.text import TextAssembler
 from llama_actors.engine.tokens import pack
@@ -12,7 +15,8 @@ from llama_actors.engine.tokens import pack
 class Job:
     """Everything here follows from the tokens so far, which is why pausing and resuming are cheap."""
 
-    def __init__(self, request: Submit, arrival: int, backend: Backend) -> None:
+    def __init__(self, request: Submit, arrival: int, backend: Backend, matcher: Matcher | None) -> None:
+        """A matcher has already been through the tokens that the request resumes from."""
         self.request = request
         self.urgency = (-request.priority, arrival)
         """Lowest first."""
@@ -25,6 +29,8 @@ class Job:
         self.hits = self.guesses = 0.0
         """Of recent draft tokens."""
         self._backend = backend
+        self._matcher = matcher
+        self._grammar_error = ""
         self._text = TextAssembler(request.stop)
         for token in request.generated:
             self._append(token)
@@ -47,18 +53,37 @@ class Job:
         """Tokens to decode before the next can be sampled. A running stream has one."""
         return len(self.tokens) - self.computed
 
+    def start_sampling(self) -> None:
+        """The sampler follows only the tokens that it chose itself, so after any others it starts anew."""
+        sampling = self.request.sampling
+        recent = self.tokens[max(len(self.tokens) - sampling.penalty_window, 0) :]
+        self._backend.start_sampling(self.claim.index, sampling, recent, self.produced)
+
+    def constrain(self, drafts: list[int]) -> list[bytes]:
+        """Cut the drafts to what the grammar allows, and return a mask for each sample, or none."""
+        if self._matcher is None:
+            return []
+        try:
+            allowed, masks = self._matcher.masks_along(drafts)
+        except GrammarError as error:
+            allowed, masks, self._grammar_error = 0, [], str(error)
+        del drafts[allowed:]
+        return masks
+
     def take(self, samples: list[Sample]) -> Output:
-        """Keep samples up to the first that ends the request."""
+        """Keep samples up to the first that ends the request, then any tokens that the grammar forces."""
         output = Output(self.request.request)
-        for sample in samples:
-            if (token := sample[0]) < 0:
-                return self.end(output, "failed")
-            output.samples.append(sample)
-            output.text += self._append(token)
-            if self._text.stopped or token in self._backend.end_tokens:
-                return self.end(output, "stop")
-            if not self.allowance:
-                return self.end(output, "length")
+        try:
+            if self._grammar_error:
+                raise GrammarError(self._grammar_error)
+            self._keep(samples, output)
+            output.accepted = max(len(output.samples) - 1, 0)  # The last is not decoded yet, so was no draft.
+            # A forced token has no logprob, so a request that wants them samples every token.
+            if self._matcher and not output.ending and self.request.sampling.logprobs is None:
+                self._keep(((token, 0.0, []) for token in self._matcher.forced()), output)
+        except GrammarError as error:
+            output.error = str(error)
+            self.end(output, "refused")
         return output
 
     def end(self, output: Output, ending: Ending) -> Output:
@@ -66,6 +91,29 @@ class Job:
         output.ending = ending
         return output
 
+    def _keep(self, samples: Iterable[Sample], output: Output) -> None:
+        for sample in samples:
+            if ending := self._keep_one(sample, output):
+                self.end(output, ending)
+                return
+
+    def _keep_one(self, sample: Sample, output: Output) -> Ending | None:
+        if (token := sample[0]) < 0:
+            return "failed"
+        if self._matcher:
+            self._matcher.accept([token])
+        output.samples.append(sample)
+        output.text += self._append(token)
+        if (
+            self._text.stopped
+            or token in self._backend.end_tokens
+            or (self._matcher and self._matcher.finished)
+        ):
+            return "stop"
+        return None if self.allowance else "length"
+
     def _append(self, token: int) -> str:
         self.tokens.append(token)
-        return "" if token in self._backend.end_tokens else self._text.add(self._backend.piece(token))
+        if token in self._backend.end_tokens:
+            return ""
+        return self._text.add(self._backend.piece(token, control=token in self.request.markers))

@@ -3,9 +3,11 @@
 import hashlib
 import os
 import threading
+from functools import partial
 
 from llama_actors import _native
 from llama_actors.engine import sizing
+from llama_actors.engine.grammar import GrammarCompiler
 from llama_actors.engine.llama_context import LlamaContext
 from llama_actors.engine.llama_files import identity, load_weights
 from llama_actors.engine.protocol import Level, Logged
@@ -25,6 +27,7 @@ class LlamaWeights:
         self._monitor = _native.LoadMonitor()
         self._lock = threading.Lock()  # Making a context can write to the model's parameters.
         self._loaded: tuple[_native.Model, _native.Model | None] | None = None
+        self._grammars: GrammarCompiler | None = None
 
     @property
     def loaded_percent(self) -> int:
@@ -34,7 +37,17 @@ class LlamaWeights:
         self._monitor.cancel()
 
     def unload(self) -> None:
-        self._loaded = None
+        self._loaded = self._grammars = None
+
+    def grammars(self) -> GrammarCompiler:
+        with self._lock:
+            assert self._loaded
+            if self._grammars is None:
+                model = self._loaded[0]
+                pieces = [model.piece(token, special=True) for token in range(model.vocabulary_size)]
+                tokenize = partial(model.tokenize, special=False)
+                self._grammars = GrammarCompiler(pieces, model.control_tokens(), model.end_tokens(), tokenize)
+            return self._grammars
 
     def drain_log(self) -> list[Logged]:
         return [Logged(_LEVELS[level], "llama.cpp", {"line": line}) for level, line in _native.drain_log()]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from msgspec.structs import asdict
 
 from llama_actors import _native
-from llama_actors.engine.backend import Blob, Entry, Outcome, StateLost
+from llama_actors.engine.backend import Blob, Entry, Masks, Outcome, StateLost
 from llama_actors.engine.protocol import Sample, Sampling
 from llama_actors.engine.settings import Limits
 
@@ -25,8 +25,8 @@ class LlamaContext:
     def set_interrupted(self, value: bool) -> None:
         self._context.set_interrupted(value)
 
-    def piece(self, token: int) -> bytes:
-        return self._model.piece(token, special=False)
+    def piece(self, token: int, *, control: bool) -> bytes:
+        return self._model.piece(token, special=control)
 
     def start_sampling(self, slot: int, sampling: Sampling, history: Sequence[int], produced: int) -> None:
         self._context.start_sampling(slot, _native.SamplerParameters(**asdict(sampling)), history, produced)
@@ -34,8 +34,8 @@ class LlamaContext:
     def draft(self, requests: Sequence[tuple[int, int, int]]) -> list[list[int]]:
         return self._context.draft(requests)
 
-    def run(self, entries: Sequence[Entry]) -> tuple[Outcome, list[list[Sample]]]:
-        return self._context.run(entries)
+    def run(self, entries: Sequence[Entry], masks: Masks) -> tuple[Outcome, list[list[Sample]]]:
+        return self._context.run(entries, masks)
 
     def commit(self, dropped: Sequence[int]) -> None:
         self._context.commit(dropped)

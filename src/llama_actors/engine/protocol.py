@@ -59,6 +59,9 @@ class Submit(Frame, frozen=True):
     """Positions at which a later prompt is likely to part from this one."""
     generated: tuple[int, ...] = ()
     """Output already received, when the request resumes after a crash."""
+    grammar: str | None = None
+    markers: tuple[int, ...] = ()
+    """Control tokens to write out as text, because the reply's parser looks for them."""
 
 
 class Cancel(Frame, frozen=True):
@@ -79,7 +82,8 @@ class Ping(Frame, frozen=True):
 
 Command: TypeAlias = Open | Close | Submit | Cancel | Forget | Ping
 
-Ending: TypeAlias = Literal["stop", "length", "cancelled", "failed"]
+Ending: TypeAlias = Literal["stop", "length", "cancelled", "failed", "refused"]
+"""The last two are when no token can be chosen, and when the grammar cannot be followed."""
 Sample: TypeAlias = tuple[int, float, list[tuple[int, float]]]
 """A token, its logprob and the likeliest alternatives. The token is -1 if none could be chosen."""
 
@@ -93,6 +97,7 @@ class Output(Struct, array_like=True):
     drafted: int = 0
     accepted: int = 0
     ending: Ending | None = None
+    error: str = ""
 
 
 class Gauges(Struct, frozen=True, array_like=True):

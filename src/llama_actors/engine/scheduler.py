@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from llama_actors.engine.admission import Admission
-from llama_actors.engine.backend import Backend, Entry
+from llama_actors.engine.backend import Backend, Entry, Masks
 from llama_actors.engine.cache.prefixes import PrefixCache
+from llama_actors.engine.grammar import Matcher
 from llama_actors.engine.job import Job
 from llama_actors.engine.pacing import Pacer
 from llama_actors.engine.protocol import Output, Sample, Submit
@@ -23,10 +24,14 @@ class Part:
     known: list[int]
     drafts: list[int] = field(default_factory=list)
     dropped: int = 0
+    forced: bool = False
+
+    @property
+    def samples(self) -> int:
+        return 1 + len(self.drafts) if len(self.known) == self.job.remaining else 0
 
     def entry(self) -> Entry:
-        samples = 1 + len(self.drafts) if len(self.known) == self.job.remaining else 0
-        return self.job.claim.index, self.known + self.drafts, samples
+        return self.job.claim.index, self.known + self.drafts, self.samples
 
 
 @dataclass(slots=True)
@@ -35,6 +40,7 @@ class Step:
     chunks: list[Part] = field(default_factory=list)
     started: list[tuple[int, int]] = field(default_factory=list)
     paused: list[int] = field(default_factory=list)
+    masks: Masks = field(default_factory=dict)
 
     @property
     def parts(self) -> list[Part]:
@@ -47,7 +53,7 @@ class Scheduler:
     def __init__(self, backend: Backend, cache: PrefixCache, settings: ContextSettings) -> None:
         self._backend = backend
         self._cache = cache
-        self._admission = Admission(backend, cache)
+        self._admission = Admission(backend.limits.slots, cache)
         self._pacer = Pacer(settings.step_budget_seconds, backend.limits.batch_size)
         self._speculator = Speculator(backend, adaptive=settings.draft_tokens is None)
         self._jobs: dict[int, Job] = {}
@@ -55,8 +61,8 @@ class Scheduler:
         self._unannounced: set[Job] = set()
         self._cramped = False
 
-    def submit(self, request: Submit) -> None:
-        job = self._jobs[request.request] = Job(request, next(self._arrivals), self._backend)
+    def submit(self, request: Submit, matcher: Matcher | None = None) -> None:
+        job = self._jobs[request.request] = Job(request, next(self._arrivals), self._backend, matcher)
         self._admission.add(job)
 
     def cancel(self, request: int) -> list[Output]:
@@ -82,6 +88,7 @@ class Scheduler:
         return step
 
     def draft(self, step: Step) -> None:
+        """Add drafts, and the masks of the jobs that have a grammar."""
         rows = sum(len(part.known) for part in step.parts)
         wanted = min(
             len(step.streams) * self._backend.limits.draft_tokens, self._backend.limits.batch_size - rows
@@ -91,6 +98,9 @@ class Scheduler:
         drafts = self._speculator.draft([part.job for part in step.streams], spare_rows)
         for part in step.streams:
             part.drafts = drafts.get(part.job, [])
+        for part in step.parts:
+            if part.samples and (masks := part.job.constrain(part.drafts)):
+                step.masks[part.job.claim.index] = masks
 
     def apply(self, step: Step, results: list[list[Sample]]) -> list[Output]:
         outputs = []
@@ -98,9 +108,9 @@ class Scheduler:
             if samples:
                 output = part.job.take(samples)
                 self._speculator.score(part.job, [sample[0] for sample in output.samples])
-                # The last token kept is not decoded yet; each one before it is an accepted draft.
-                output.drafted, output.accepted = len(part.drafts), max(len(output.samples) - 1, 0)
+                output.drafted = len(part.drafts)
                 part.dropped = output.drafted - output.accepted
+                part.forced = not output.ending and len(output.samples) > len(samples)
                 outputs.append(output)
         return outputs
 
@@ -111,6 +121,8 @@ class Scheduler:
             self._backend.commit(dropped)
         for part in step.parts:
             self._cache.extend(part.job.claim, len(part.known) + len(part.drafts) - part.dropped)
+            if part.forced:
+                part.job.start_sampling()
         for output in outputs:
             if output.ending:
                 self._finish(self._jobs[output.request])

@@ -1,7 +1,12 @@
-"""Starts the threads that call into llama.cpp."""
+"""The threads that work beside the weights."""
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 _STACK_BYTES = 8 << 20  # Some platforms give a thread too little for llama.cpp's graphs.
 _stack_size_lock = threading.Lock()
@@ -17,3 +22,41 @@ def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
         finally:
             threading.stack_size(usual)
     return thread
+
+
+class Chores:
+    """Does slow work for a decode thread, in order, on a thread that starts with the first.
+
+    `ThreadPoolExecutor` refuses work once the interpreter begins to exit, which is when snapshots are saved.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def add(self, work: Callable[[], Result], wake: Callable[[], None] = lambda: None) -> Future[Result]:
+        """Calls must not overlap."""
+        future: Future[Result] = Future()
+        future.add_done_callback(lambda _: wake())
+        self._thread = self._thread or start_thread(self._name, self._work)
+        self._queue.put((work, future))
+        return future
+
+    def finish(self) -> None:
+        if thread := self._thread:
+            self._queue.put(None)
+            thread.join()
+
+    def _work(self) -> None:
+        while chore := self._queue.get():
+            _do(*chore)
+            del chore  # It may hold a snapshot.
+
+
+def _do(work: Callable[[], Result], future: Future[Result]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)

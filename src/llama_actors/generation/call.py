@@ -1,38 +1,64 @@
 """What passes between a caller and whichever actor serves it."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeAlias
+
+import anyio
 
 from llama_actors.actors.tasks import Signal
-from llama_actors.replies import Reply, Text
+from llama_actors.messages import ToolCall
+from llama_actors.replies import Reasoning, Reply, Text
+
+Part: TypeAlias = Text | Reasoning | ToolCall
+
+_being_served: ContextVar[tuple["Call", ...]] = ContextVar("calls_being_served", default=())
 
 
 class Call:
-    """A cancel flag, the text not yet read, and one ending.
+    """A cancel flag, the events not yet read, and one ending.
 
     Nothing here blocks the side that produces. The buffer is bounded by the context size.
     """
 
-    __slots__ = ("cancelled", "changed", "ending", "forgets_unread", "on_cancel", "read", "unread")
+    __slots__ = (
+        "cancelled",
+        "changed",
+        "ending",
+        "forgets_unread",
+        "interlude",
+        "on_cancel",
+        "read",
+        "unread",
+    )
 
     def __init__(self, *, streaming: bool) -> None:
         self.cancelled = False
         self.on_cancel: Callable[[], None] | None = None
-        self.unread: deque[Text] | None = deque() if streaming else None
-        self.read: list[str] = []
+        self.unread: deque[Part] | None = deque() if streaming else None
+        self.read: list[Part] = []
         self.forgets_unread = False
-        """Whether a cancel ends the text at what has been read."""
+        """Whether a cancel ends the reply at what has been read."""
+        self.interlude: Callable[[], Awaitable[None]] | None = None
+        """Work that the caller's own task must do before the request can go on."""
         self.ending: Reply | Exception | None = None
         self.changed = Signal()
 
-    def emit(self, event: Text) -> None:
+    @property
+    def is_being_served_here(self) -> bool:
+        """Whether the running code is something that this call waits for, such as one of its tools."""
+        return self in _being_served.get()
+
+    def emit(self, part: Part) -> None:
         if self.unread is not None and not (self.cancelled and self.forgets_unread):
-            self.unread.append(event)
+            self.unread.append(part)
             self.changed.notify()
 
     def end(self, ending: Reply | Exception) -> None:
         if self.ending is None:
-            self.ending, self.on_cancel = ending, None
+            self.ending, self.on_cancel, self.interlude = ending, None, None
             self.changed.notify()
 
     def cancel(self) -> None:
@@ -43,9 +69,30 @@ class Call:
                 self.unread.clear()
             on_cancel()
 
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Run code on this call's behalf. Cancelling the call cuts it short."""
+        outer = _being_served.set((*_being_served.get(), self))
+        try:
+            with anyio.CancelScope() as scope:
+                self.on_cancel = scope.cancel
+                if self.cancelled:
+                    scope.cancel()
+                yield
+        finally:
+            _being_served.reset(outer)
+
+    async def advance(self) -> None:
+        """In the caller's task: do its part if there is one, or else wait for a change."""
+        if interlude := self.interlude:
+            self.interlude = None
+            await interlude()
+        else:
+            await self.changed.wait()
+
     async def result(self) -> Reply:
         while self.ending is None:
-            await self.changed.wait()
+            await self.advance()
         if isinstance(self.ending, Exception):
             raise self.ending
         return self.ending

@@ -4,17 +4,22 @@ It has no task of its own. The model actor feeds it events, and tells it when a 
 """
 
 from collections import Counter
+from dataclasses import asdict
 from functools import partial
 from itertools import count
 
 from llama_actors.actors.failures import afresh, caused_by
 from llama_actors.engine.protocol import Cancel, Gauges, Output, Report
-from llama_actors.errors import ActorCrashed, InvalidOutput, LlamaError
+from llama_actors.errors import ActorCrashed, InvalidConstraint, InvalidOutput, LlamaError
 from llama_actors.generation.engines import Engines
 from llama_actors.generation.request import Request
+from llama_actors.log import Logger
 from llama_actors.replies import FinishReason
 
+log = Logger("llama_actors.model")
+
 _STRIKES_TO_RUN_ALONE = 2
+_numbers = count()  # Shared by all models, so that a log needs no more to tell requests apart.
 
 
 class Dispatcher:
@@ -25,13 +30,15 @@ class Dispatcher:
         self.totals = Counter[str]()
         self.gauges: dict[int, Gauges] = {}
         self._engines = engines
-        self._numbers = count()
         self._suspects: list[int] = []  # The first runs alone, and everyone else waits.
 
     def submit(self, request: Request) -> None:
-        number = next(self._numbers)
+        number = next(_numbers)
         self.requests[number] = request
         request.call.on_cancel = partial(self.cancel, number)
+        log.info(
+            "request started", request=number, session=request.owner, prompt_tokens=request.prompt_tokens
+        )
         if request.call.cancelled:
             self.cancel(number)
         elif not self._suspects:
@@ -115,6 +122,8 @@ class Dispatcher:
                     "no token can be chosen: the model's logits are not numbers, or all are banned"
                 ),
             )
+        elif output.ending == "refused":
+            self._end(number, InvalidConstraint(output.error))
         elif output.ending:
             self._end(number, "cancelled" if request.call.cancelled else output.ending)
         else:
@@ -128,7 +137,9 @@ class Dispatcher:
         request = self.requests.pop(number)
         self.running.discard(number)
         self.cancelling.discard(number)
-        request.end(ending)
+        usage = request.end(ending).usage
+        result = type(ending).__name__ if isinstance(ending, LlamaError) else ending
+        log.info("request ended", request=number, result=result, **asdict(usage))
         self._acquit(number)
 
     def _acquit(self, number: int) -> None:

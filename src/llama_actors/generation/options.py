@@ -2,13 +2,15 @@
 
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, TypedDict
 
 import msgspec
 from msgspec import Meta
 
+from llama_actors.chat.shaping import UNCHECKED_OPTIONS, Shaping, take_shaping
+from llama_actors.chat.tools import Tool
 from llama_actors.engine.protocol import Sampling
 from llama_actors.validation import checked, checked_text, converted
 
@@ -40,6 +42,20 @@ class RequestOptions(TypedDict, total=False):
     cache_scope: str | None
     """Requests reuse each other's computed prefixes only within one scope."""
 
+    json_schema: Mapping[str, Any] | bool | None
+    regex: str | None
+    grammar: str | None
+    """GBNF or Lark."""
+    choices: Sequence[str] | None
+
+    tools: Iterable[Tool] | None
+    """Functions, which are run, or OpenAI-style schemas, whose calls are returned."""
+    tool_choice: str | None
+    """`"auto"`, `"none"`, `"required"` or a tool's name. The last two bind only the first round."""
+    max_tool_rounds: Annotated[int, Meta(ge=1)] | None
+    thinking: bool | None
+    template_variables: Mapping[str, Any] | None
+
 
 class Options(msgspec.Struct, frozen=True):
     """Checked and complete."""
@@ -49,10 +65,15 @@ class Options(msgspec.Struct, frozen=True):
     stop: tuple[str, ...]
     priority: int
     scope: str
+    shaping: Shaping
 
 
 def parse_options(given: Mapping[str, Any], defaults: Sampling, vocabulary_size: int) -> Options:
-    options = checked(given, RequestOptions)
+    # `type` is not in `RequestOptions`, because each method names it to type its reply.
+    options = checked(
+        {name: given[name] for name in given.keys() - {"type"}}, RequestOptions, unchecked=UNCHECKED_OPTIONS
+    )
+    shaping = take_shaping(options, given.get("type"))
     max_tokens, priority = options.pop("max_tokens", None), options.pop("priority", 0)
     scope = checked_text("cache_scope", options.pop("cache_scope", ""))
     stop = _stops(options.pop("stop", ()))
@@ -62,7 +83,7 @@ def parse_options(given: Mapping[str, Any], defaults: Sampling, vocabulary_size:
     )
     options["logit_bias"] = _biases(options.get("logit_bias", {}), vocabulary_size)
     options["seed"] = options.get("seed", secrets.randbits(64)) % 2**64
-    return Options(msgspec.structs.replace(defaults, **options), max_tokens, stop, priority, scope)
+    return Options(msgspec.structs.replace(defaults, **options), max_tokens, stop, priority, scope, shaping)
 
 
 def sampling_defaults(metadata: Mapping[str, str]) -> Sampling:

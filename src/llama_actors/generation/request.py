@@ -1,15 +1,17 @@
 """An accepted request. It outlives engines, and holds all that is needed to resume it on the next."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llama_actors.chat.prompts import Prompt
+from llama_actors.chat.shaping import Expectation
 from llama_actors.chat.tokenizer import Tokenizer
 from llama_actors.engine.protocol import Output, Sample, Submit
 from llama_actors.errors import LlamaError
 from llama_actors.generation.call import Call
 from llama_actors.generation.options import Options
-from llama_actors.replies import FinishReason, Logprob, Reply, Text, Timings, Usage
+from llama_actors.messages import Message, ToolCall
+from llama_actors.replies import FinishReason, Logprob, Reasoning, Reply, Text, Timings, Usage
 
 
 class Request:
@@ -17,6 +19,7 @@ class Request:
         self,
         call: Call,
         prompt: Prompt,
+        expectation: Expectation,
         options: Options,
         max_tokens: int,
         tokenizer: Tokenizer,
@@ -32,11 +35,14 @@ class Request:
         """Crashes that it has been running at since it last made progress."""
         self.progressed = False
         self.crashes: set[int] = set()
-        self._prompt, self._options, self._max_tokens, self._owner = prompt, options, max_tokens, owner
+        self._prompt, self._options, self._max_tokens, self.owner = prompt, options, max_tokens, owner
         self._tokenizer = tokenizer
         self._on_end = on_end
+        self._expectation = expectation
         self._tokens: list[int] = []
         self._pieces: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[ToolCall] = []
         self._logprobs: list[Logprob] = []
         self._logprobs_streamed = self._cached = self._drafted = self._accepted = 0
         self._times = [time.perf_counter()]  # Then when it started, and when its first token came.
@@ -52,9 +58,11 @@ class Request:
             stop=options.stop,
             priority=options.priority,
             scope=options.scope,
-            owner=self._owner,
+            owner=self.owner,
             boundaries=prompt.boundaries,
             generated=tuple(self._tokens),
+            grammar=self._expectation.grammar,
+            markers=self._expectation.markers,
         )
 
     def start(self, cached_tokens: int) -> bool:
@@ -75,21 +83,40 @@ class Request:
             if self._options.sampling.logprobs is not None:
                 self._logprobs += map(self._logprob, output.samples)
         if output.text:
-            self._pieces.append(output.text)
-            self.call.emit(Text(output.text, logprobs=tuple(self._logprobs[self._logprobs_streamed :])))
-            self._logprobs_streamed = len(self._logprobs)
+            parser = self._expectation.parser
+            self._pass_on(parser.feed(output.text) if parser else [Text(output.text)])
 
-    def end(self, ending: FinishReason | LlamaError) -> None:
+    def end(self, ending: FinishReason | LlamaError) -> Reply:
+        if parser := self._expectation.parser:
+            self._pass_on(parser.finish())
         if isinstance(ending, LlamaError):
-            ending.reply = self._reply("error")
+            reply = ending.reply = self._reply("error")
             self._on_end(ending)
         else:
-            self._on_end(self._reply(ending))
+            self._on_end(reply := self._reply("tool_calls" if ending == "stop" and self._calls else ending))
+        return reply
+
+    def _pass_on(self, parts: Sequence[Text | Reasoning | ToolCall]) -> None:
+        for part in parts:
+            match part:
+                case Text(text):
+                    self._pieces.append(text)
+                    if logprobs := tuple(self._logprobs[self._logprobs_streamed :]):
+                        part, self._logprobs_streamed = Text(text, logprobs=logprobs), len(self._logprobs)
+                case Reasoning(text):
+                    self._reasoning.append(text)
+                case ToolCall():
+                    self._calls.append(part)
+            self.call.emit(part)
 
     def _reply(self, finish_reason: FinishReason) -> Reply:
         submitted, started, first_token, ended = (self._times + [time.perf_counter()] * 3)[:4]
+        text, reasoning, calls = "".join(self._pieces), "".join(self._reasoning), tuple(self._calls)
         return Reply(
-            text="".join(self._pieces),
+            text=text,
+            reasoning=reasoning,
+            tool_calls=calls,
+            messages=(Message("assistant", text, reasoning=reasoning, tool_calls=calls),),
             finish_reason=finish_reason,
             usage=Usage(
                 prompt_tokens=self.prompt_tokens,

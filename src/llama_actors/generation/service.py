@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from anyio.abc import TaskGroup
+
 from llama_actors.actors.failures import afresh
 from llama_actors.chat.prompts import Prompt, Prompts
+from llama_actors.chat.shaping import Expectation
 from llama_actors.engine.protocol import Sampling
 from llama_actors.engine.settings import Limits
 from llama_actors.errors import ContextOverflow, LlamaError, Overloaded
@@ -21,7 +24,11 @@ from llama_actors.replies import Reply
 class Service:
     """It is made when the model first opens, and lasts through every restart."""
 
-    def __init__(self, prompts: Prompts, defaults: Sampling, limits: Limits, max_queue: int | None) -> None:
+    def __init__(
+        self, prompts: Prompts, defaults: Sampling, limits: Limits, max_queue: int | None, tasks: TaskGroup
+    ) -> None:
+        self.tasks = tasks
+        """For requests that take several rounds. It lasts as long as the model."""
         self.prompts = prompts
         self.limits = limits
         self.engines = Engines()
@@ -44,11 +51,14 @@ class Service:
         return parse_options(options, self._defaults, self.prompts.tokenizer.size)
 
     @contextmanager
-    def place_in_queue(self) -> Iterator[None]:
-        """Hold a place while the prompt is made, so that a flood is refused before it costs anything."""
+    def place_in_queue(self, *, first: bool) -> Iterator[None]:
+        """Hold a place while the prompt is made, so that a flood is refused before it costs anything.
+
+        Only a call's first round can be refused: by the second, its tools have run.
+        """
         self.check_usable()
         load = self._preparing + len(self.dispatcher.requests) - len(self.dispatcher.cancelling)
-        if self._max_queue is not None and load >= self.limits.slots + self._max_queue:
+        if first and self._max_queue is not None and load >= self.limits.slots + self._max_queue:
             raise Overloaded(
                 f"all {self.limits.slots} slots are taken and the queue is full (max_queue={self._max_queue})"
             )
@@ -62,6 +72,7 @@ class Service:
         self,
         call: Call,
         prompt: Prompt,
+        expectation: Expectation,
         options: Options,
         on_end: Callable[[Reply | LlamaError], None],
         *,
@@ -75,5 +86,7 @@ class Service:
             raise ContextOverflow(len(prompt.tokens), self.limits.context_size)
         max_tokens = min(options.max_tokens or room, room)
         self.dispatcher.submit(
-            Request(call, prompt, options, max_tokens, self.prompts.tokenizer, on_end, engine, owner)
+            Request(
+                call, prompt, expectation, options, max_tokens, self.prompts.tokenizer, on_end, engine, owner
+            )
         )

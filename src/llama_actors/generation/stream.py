@@ -1,23 +1,27 @@
 """A reply, as it is written."""
 
 from collections.abc import Awaitable, Callable
-from typing import Self
+from typing import Self, TypeAlias
 
 from anyio.lowlevel import checkpoint
 
 from llama_actors.generation.call import Call
 from llama_actors.replies import Done, Event, Reply
 
+Start: TypeAlias = Callable[[Call], Awaitable[None]]
+"""Hands a call to whatever will serve it."""
+
 
 class Stream:
-    """Gives `Text` events and then `Done`, or raises. Leaving its `async with` block cancels it.
+    """Gives events and then `Done`, or raises. Leaving its `async with` block cancels it.
 
-    The block holds no cancel scope or task group, so it is safe to `yield` inside it.
+    The block holds no cancel scope or task group, so it is safe to `yield` inside it. Tools run while the
+    next event is awaited.
     """
 
-    def __init__(self, start: Callable[[Call], Awaitable[object]]) -> None:
+    def __init__(self, start: Start) -> None:
         self._call = Call(streaming=True)
-        self._start: Callable[[Call], Awaitable[object]] | None = start
+        self._start: Start | None = start
         self._finished = False
 
     def cancel(self) -> None:
@@ -50,12 +54,16 @@ class Stream:
             await checkpoint()
         while not self._finished:
             if call.unread:
-                call.read.append(call.unread[0].text)
+                call.read.append(call.unread[0])
                 return call.unread.popleft()
             if call.ending:
                 self._finished = True
                 return Done(await call.result())
-            await call.changed.wait()
+            try:
+                await call.advance()
+            except Exception:  # A tool's own exception is this stream's ending.
+                self._finished = True
+                raise
         raise StopAsyncIteration
 
     def __del__(self) -> None:
@@ -63,7 +71,7 @@ class Stream:
         self._call.cancelled = True
 
 
-async def reply_to(start: Callable[[Call], Awaitable[object]]) -> Reply:
+async def reply_to(start: Start) -> Reply:
     """Run a request whose caller wants only its ending."""
     call = Call(streaming=False)
     try:

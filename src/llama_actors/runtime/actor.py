@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from llama_actors.actors import Child, Incarnation
@@ -40,6 +41,7 @@ PERIOD_SECONDS = 60
 class ModelActor(Child[Model]):
     name = "model"
     _sessions: Sessions
+    _tasks: TaskGroup
 
     def __init__(self, source: StrPath, options: Mapping[str, Any]) -> None:
         if "max_restarts" in options or "period" in options:
@@ -54,8 +56,12 @@ class ModelActor(Child[Model]):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         limit = self._options.get("max_dedicated_sessions", 8)
-        async with open_sessions(self._options.get("store"), limit) as self._sessions:
+        async with (
+            open_sessions(self._options.get("store"), limit) as self._sessions,
+            open_bare_task_group() as self._tasks,
+        ):
             yield
+            self._tasks.cancel_scope.cancel()
 
     async def run(self, incarnation: Incarnation) -> None:
         self._vitals.restarts = incarnation.number
@@ -142,7 +148,7 @@ class ModelActor(Child[Model]):
         template = self._options.get("chat_template", files.metadata.get("tokenizer.chat_template"))
         prompts = Prompts(files.tokenizer, template)
         service = self._service = Service(
-            prompts, sampling_defaults(files.metadata), limits, self._options.get("max_queue")
+            prompts, sampling_defaults(files.metadata), limits, self._options.get("max_queue"), self._tasks
         )
         self._sessions.serve(service, self._settings)
         self.handle = Model(service, self._sessions, describe(files, limits, template), self._vitals)

@@ -1,16 +1,15 @@
 """What an application holds of a model."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from typing import Unpack
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
 
-from llama_actors.chat.prompts import Prompt
 from llama_actors.generation.call import Call
-from llama_actors.generation.options import RequestOptions, checked_tokens
+from llama_actors.generation.exchange import Exchange, MakePrompt
+from llama_actors.generation.options import Options, RequestOptions, checked_tokens
 from llama_actors.generation.service import Service
-from llama_actors.generation.stream import Stream, reply_to
+from llama_actors.generation.stream import Start, Stream, reply_to
 from llama_actors.messages import Conversation, as_messages
-from llama_actors.replies import Reply
+from llama_actors.replies import Reply, Value
 from llama_actors.runtime.status import ModelInfo, Stats, Vitals, take_stats
 from llama_actors.sessions.handle import Session
 from llama_actors.sessions.options import SessionOptions
@@ -27,21 +26,31 @@ class Model:
         self._sessions = sessions
         self._vitals = vitals
 
-    async def generate(self, prompt: Conversation, **options: Unpack[RequestOptions]) -> Reply:
+    async def generate(
+        self, prompt: Conversation, *, type: type[Value] | None = None, **options: Unpack[RequestOptions]
+    ) -> Reply[Value]:
         """Answer one user message, or a list of messages, through the model's chat template."""
-        return await reply_to(self._chat(prompt, options))
+        return await reply_to(self._chat(prompt, {**options, "type": type}))
 
-    def stream(self, prompt: Conversation, **options: Unpack[RequestOptions]) -> Stream:
+    def stream(self, prompt: Conversation, *, type: Any = None, **options: Unpack[RequestOptions]) -> Stream:
         """`generate`, as events."""
-        return Stream(self._chat(prompt, options))
+        return Stream(self._chat(prompt, {**options, "type": type}))
 
-    async def complete(self, prompt: str | Sequence[int], **options: Unpack[RequestOptions]) -> Reply:
+    async def complete(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        type: type[Value] | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Reply[Value]:
         """Continue plain text, or token ids exactly as they are given. No template is applied."""
-        return await reply_to(self._raw(prompt, options))
+        return await reply_to(self._raw(prompt, {**options, "type": type}))
 
-    def stream_complete(self, prompt: str | Sequence[int], **options: Unpack[RequestOptions]) -> Stream:
+    def stream_complete(
+        self, prompt: str | Sequence[int], *, type: Any = None, **options: Unpack[RequestOptions]
+    ) -> Stream:
         """`complete`, as events."""
-        return Stream(self._raw(prompt, options))
+        return Stream(self._raw(prompt, {**options, "type": type}))
 
     async def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """No start token is added. Only with `special` does text such as `<|im_end|>` become that token."""
@@ -76,26 +85,30 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.info.name!r}>"
 
-    def _chat(self, prompt: Conversation, options: RequestOptions) -> Callable[[Call], Awaitable[None]]:
-        return self._starter(partial(self._service.prompts.chat, as_messages(prompt)), options)
+    def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Start:
+        messages, prompts = as_messages(prompt), self._service.prompts
+        return self._starter(
+            lambda added, shaping: prompts.chat(messages + added, shaping), self._service.parse(given)
+        )
 
-    def _raw(self, prompt: str | Sequence[int], options: RequestOptions) -> Callable[[Call], Awaitable[None]]:
-        size = self.info.vocabulary_size
-        given = (
+    def _raw(self, prompt: str | Sequence[int], given: Mapping[str, Any]) -> Start:
+        options, size = self._service.parse(given), self.info.vocabulary_size
+        if options.shaping.needs_template:
+            raise ValueError("tools, thinking and template_variables need the chat template; use generate()")
+        raw = (
             checked_text("the prompt", prompt)
             if isinstance(prompt, str)
             else checked_tokens("the prompt", prompt, size)
         )
-        return self._starter(partial(self._service.prompts.raw, given), options)
+        return self._starter(lambda added, shaping: self._service.prompts.raw(raw), options)
 
-    def _starter(
-        self, make_prompt: Callable[[], Awaitable[Prompt]], given: RequestOptions
-    ) -> Callable[[Call], Awaitable[None]]:
-        service = self._service
-        options = service.parse(given)
-
+    def _starter(self, make_prompt: MakePrompt, options: Options) -> Start:
         async def start(call: Call) -> None:
-            with service.place_in_queue():
-                service.submit(call, await make_prompt(), options, call.end)
+            exchange = Exchange(self._service, call, options, make_prompt)
+            if options.shaping.is_free:
+                await exchange.begin(call.end)  # The first round's ending is the call's.
+            else:
+                await exchange.begin()
+                self._service.tasks.start_soon(exchange.finish_call)
 
         return start

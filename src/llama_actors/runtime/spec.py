@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Unpack
 
 from llama_actors.actors import Child, open_supervisor
+from llama_actors.actors.tasks import task_block
 from llama_actors.generation.adapters import StrPath
 from llama_actors.runtime.actor import MAX_RESTARTS, PERIOD_SECONDS, ModelActor
 from llama_actors.runtime.handle import Model
@@ -28,7 +28,7 @@ class ModelSpec:
         return ModelActor(self._source, self._options)
 
 
-@asynccontextmanager
+@task_block
 async def open_model(source: StrPath, **options: Unpack[ModelOptions]) -> AsyncIterator[Model]:
     """Run a model, under a supervisor of its own, until the block ends.
 

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from contextvars import ContextVar
 from typing import Any
 
 import anyio
@@ -20,8 +19,6 @@ from llama_actors.sessions.transcript import Transcript, Turn
 from llama_actors.sessions.turn import take_turn
 
 _MAILBOX_SIZE = 1024
-
-_errand_under_way: ContextVar[TurnErrand | Edit | None] = ContextVar("errand_under_way", default=None)
 
 
 class SessionActor(Child[Any]):
@@ -56,7 +53,7 @@ class SessionActor(Child[Any]):
 
     async def post(self, errand: TurnErrand | Edit) -> None:
         self.service.check_usable()
-        if self._errand and _errand_under_way.get() is self._errand:
+        if isinstance(self._errand, TurnErrand) and self._errand.call.is_being_served_here:
             raise RuntimeError(
                 f"session {self.name!r} was used from inside its own turn, which would wait for ever"
             )
@@ -137,7 +134,6 @@ class SessionActor(Child[Any]):
     async def _do(self, errand: TurnErrand | Edit) -> bool:
         """Return whether to go on."""
         self._errand = errand
-        context = _errand_under_way.set(errand)
         try:
             if isinstance(errand, TurnErrand):
                 errand.call.end(await take_turn(self, errand))
@@ -155,4 +151,3 @@ class SessionActor(Child[Any]):
             raise
         finally:
             self._errand = None
-            _errand_under_way.reset(context)

@@ -1,14 +1,14 @@
 """What an application holds of a session."""
 
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, Unpack
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from msgspec import Meta
 
 from llama_actors.generation.call import Call
-from llama_actors.generation.stream import Stream, reply_to
+from llama_actors.generation.stream import Start, Stream, reply_to
 from llama_actors.messages import Conversation, Message, as_messages
-from llama_actors.replies import Reply
+from llama_actors.replies import Reply, Value
 from llama_actors.sessions.actor import SessionActor
 from llama_actors.sessions.errands import Edit, TurnErrand
 from llama_actors.sessions.options import OnCancel, TurnOptions
@@ -37,13 +37,15 @@ class Session:
         """A copy of the system prompt, if there is one, and of every finished turn."""
         return self._actor.transcript.messages()
 
-    async def send(self, message: Conversation, **options: Unpack[TurnOptions]) -> Reply:
+    async def send(
+        self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
+    ) -> Reply[Value]:
         """Take a turn. It is in the store before this returns."""
-        return await reply_to(self._turn(message, options))
+        return await reply_to(self._turn(message, {**options, "type": type}))
 
-    def stream(self, message: Conversation, **options: Unpack[TurnOptions]) -> Stream:
+    def stream(self, message: Conversation, *, type: Any = None, **options: Unpack[TurnOptions]) -> Stream:
         """`send`, as events. The turn is in the store before `Done` is delivered."""
-        return Stream(self._turn(message, options))
+        return Stream(self._turn(message, {**options, "type": type}))
 
     async def rewind(self, turns: int = 1) -> None:
         """Erase the latest turns."""
@@ -75,7 +77,7 @@ class Session:
     def __repr__(self) -> str:
         return f"<Session {self.name!r}>"
 
-    def _turn(self, message: Conversation, given: TurnOptions) -> Callable[[Call], Awaitable[None]]:
+    def _turn(self, message: Conversation, given: Mapping[str, Any]) -> Start:
         actor = self._actor
         if not (messages := as_messages(message)):
             raise ValueError("a turn needs at least one message")

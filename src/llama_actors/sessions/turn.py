@@ -1,15 +1,17 @@
 """One turn of a session: make the prompt, generate, and commit whole or not at all."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
-import anyio
-
-from llama_actors.errors import LlamaError, StoreError
-from llama_actors.generation.call import Call
+from llama_actors.chat.prompts import Prompt
+from llama_actors.chat.shaping import Shaping
+from llama_actors.errors import StoreError
+from llama_actors.generation.call import Call, Part
+from llama_actors.generation.exchange import Exchange
 from llama_actors.log import Logger
-from llama_actors.messages import Message
-from llama_actors.replies import Reply
+from llama_actors.messages import Message, ToolCall
+from llama_actors.replies import Reasoning, Reply, Text
 from llama_actors.sessions.errands import TurnErrand
 from llama_actors.sessions.window import Window, choose_window
 
@@ -21,74 +23,65 @@ log = Logger("llama_actors.session")
 
 async def take_turn(session: "SessionActor", errand: TurnErrand) -> Reply | Exception:
     """Return the turn's ending. An exception that escapes from here is a crash."""
-    call, service = errand.call, session.service
-    generated = Call(streaming=False)
+    call, service, transcript = errand.call, session.service, session.transcript
+    context_size = service.limits.context_size
+    windows: list[Window] = []
+
+    async def make_prompt(added: list[Message], shaping: Shaping) -> Prompt:
+        render = partial(service.prompts.chat, shaping=shaping)
+        policy = session.options.get("on_overflow", "trim")
+        new = errand.messages + added
+        windows.append(
+            await choose_window(render, transcript, new, policy, context_size, errand.options.max_tokens)
+        )
+        return windows[-1].prompt
+
+    exchange = Exchange(service, call, errand.options, make_prompt, session.engine, transcript.id)
     try:
-        with service.place_in_queue():
-            window = await _prepare(session, errand)
-            if window is None:
-                return Reply(finish_reason="cancelled")
-            service.submit(
-                call,
-                window.prompt,
-                errand.options,
-                generated.end,
-                engine=session.engine,
-                owner=session.transcript.id,
-            )
+        await exchange.begin()
+        reply = await exchange.finish()
     except (
         Exception
-    ) as error:  # Bad messages, a full queue or the caller's own policy: none is the session's fault.
+    ) as error:  # Bad messages, a full queue or the caller's own code: not the session's fault.
         return error
 
-    try:
-        reply = replace(await _ending(call, generated), trimmed_messages=window.trimmed_messages)
-    except LlamaError as error:
-        return error
     call.on_cancel = None  # From here a cancel loses.
-    if call.cancelled:
-        reply = replace(
-            reply, finish_reason="cancelled", text="".join(call.read) if call.forgets_unread else reply.text
-        )
-        if not (call.forgets_unread and reply.text):
+    if reply.finish_reason == "cancelled":
+        if not call.forgets_unread:
+            return reply
+        reply = _as_far_as_read(reply, call, exchange)
+        if not reply.messages:
             return reply
 
-    turn = (*errand.messages, Message("assistant", reply.text))
-    if window.first_turn > session.transcript.window[0]:
-        log.info("history trimmed", session=session.transcript.id, trimmed_messages=window.trimmed_messages)
+    window = windows[-1]
+    reply = replace(reply, trimmed_messages=window.trimmed_messages)
+    if window.first_turn > transcript.window[0]:
+        log.info("history trimmed", session=transcript.id, trimmed_messages=window.trimmed_messages)
     try:
-        await session.revise(add=[turn], window=(window.first_turn, service.limits.context_size))
+        await session.revise(
+            add=[(*errand.messages, *reply.messages)], window=(window.first_turn, context_size)
+        )
     except StoreError as error:
         error.reply = reply
         return error
     return reply
 
 
-async def _prepare(session: "SessionActor", errand: TurnErrand) -> Window | None:
-    """Return `None` if the turn is cancelled first."""
-    service = session.service
-    with anyio.CancelScope() as scope:
-        errand.call.on_cancel = scope.cancel
-        if not errand.call.cancelled:
-            policy = session.options.get("on_overflow", "trim")
-            return await choose_window(
-                service.prompts,
-                session.transcript,
-                errand.messages,
-                policy,
-                service.limits.context_size,
-                errand.options.max_tokens,
-            )
-    return None
+def _as_far_as_read(reply: Reply, call: Call, exchange: Exchange) -> Reply:
+    """A call that has no result is left out, since a history must not end on one."""
 
+    def joined(kind: type[Text] | type[Reasoning], parts: list[Part]) -> str:
+        return "".join(
+            part.text for part in parts if not isinstance(part, ToolCall) and isinstance(part, kind)
+        )
 
-async def _ending(call: Call, generated: Call) -> Reply:
-    """Whatever happens to this actor, its sequence is not used again before the engine has let go of it."""
-    try:
-        return await generated.result()
-    finally:
-        if generated.ending is None:
-            call.cancel()
-            with anyio.CancelScope(shield=True):
-                while generated.ending is None:
-                    await generated.changed.wait()
+    latest = call.read[exchange.read_when_settled :]
+    last = Message("assistant", joined(Text, latest), reasoning=joined(Reasoning, latest))
+    messages = (*exchange.settled, *([last] if last.content or last.reasoning else []))
+    return replace(
+        reply,
+        text=joined(Text, call.read),
+        reasoning=joined(Reasoning, call.read),
+        tool_calls=tuple(made for message in messages for made in message.tool_calls),
+        messages=messages,
+    )

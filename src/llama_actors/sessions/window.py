@@ -1,16 +1,20 @@
 """Chooses how much of a long history goes into a prompt."""
 
 import inspect
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
-from llama_actors.chat.prompts import MOST_CHARACTERS, Prompt, Prompts, characters_in
+from llama_actors.chat.prompts import MOST_CHARACTERS, Prompt, characters_in
 from llama_actors.errors import ContextOverflow
 from llama_actors.messages import Message, as_messages
 from llama_actors.sessions.options import OverflowPolicy
 from llama_actors.sessions.transcript import Transcript
 
 _MOST_CHARACTERS_PER_TOKEN = 64
+
+Render: TypeAlias = Callable[[list[Message]], Awaitable[Prompt]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +25,7 @@ class Window:
 
 
 async def choose_window(
-    prompts: Prompts,
+    render: Render,
     transcript: Transcript,
     new: list[Message],
     policy: Literal["trim", "raise"] | OverflowPolicy,
@@ -31,20 +35,20 @@ async def choose_window(
     """The prompt may still be too long, which whoever submits it finds out."""
     if policy == "trim":
         reserve = min(max_tokens, context_size // 2) if max_tokens else context_size // 4
-        return await _trim(prompts, transcript, new, context_size, context_size - reserve)
+        return await _trim(render, transcript, new, context_size, context_size - reserve)
     messages = transcript.messages() + new
-    prompt = await prompts.chat(messages)
+    prompt = await render(messages)
     if policy == "raise" or len(prompt.tokens) < context_size:
         return Window(prompt)
     chosen = policy(messages.copy(), ContextOverflow(len(prompt.tokens), context_size))
     kept = as_messages(await chosen if inspect.isawaitable(chosen) else chosen)
-    return Window(
-        await prompts.chat(kept), trimmed_messages=len(messages) - sum(map(messages.__contains__, kept))
-    )
+    known = Counter((message.role, message.content) for message in messages)
+    left_out = known - Counter((message.role, message.content) for message in kept)
+    return Window(await render(kept), trimmed_messages=left_out.total())
 
 
 async def _trim(
-    prompts: Prompts, transcript: Transcript, new: list[Message], context_size: int, limit: int
+    render: Render, transcript: Transcript, new: list[Message], context_size: int, limit: int
 ) -> Window:
     """Trimming changes the start of the prompt, which throws its cached state away. So when the window is
     full it drops half, and the next several turns only add to its end."""
@@ -54,12 +58,12 @@ async def _trim(
         messages = transcript.messages(first_turn) + new
         if characters_in(messages) > min(tokens * _MOST_CHARACTERS_PER_TOKEN, MOST_CHARACTERS):
             return None
-        prompt = await prompts.chat(messages)
+        prompt = await render(messages)
         return prompt if len(prompt.tokens) <= tokens else None
 
     first_turn = min(transcript.window[0], count) if transcript.window[1] == context_size else 0
     if (prompt := await attempt(first_turn, limit)) is None:
-        prompt = await prompts.chat(transcript.messages(count) + new)
+        prompt = await render(transcript.messages(count) + new)
         too_early, first_turn = first_turn, count
         halfway = (len(prompt.tokens) + limit) // 2
         while first_turn - too_early > 1:

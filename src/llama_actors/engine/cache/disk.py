@@ -10,12 +10,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 
 from llama_actors.engine.cache.shelf import Saved, Shelf, Snapshot
 from llama_actors.engine.cache.snapshot_format import DamagedSnapshot, Header, encode, read_body, read_header
 from llama_actors.engine.protocol import Logged
-from llama_actors.engine.threads import start_thread
+from llama_actors.engine.threads import Chores
 from llama_actors.engine.tokens import Tokens
 from llama_actors.errors import LoadError
 
@@ -42,8 +41,8 @@ class SnapshotFolder:
         self._lock = threading.Condition()
         self._shelf = Shelf[SnapshotFile]()
         self._unwritten_bytes = 0
-        self._chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._chores = Chores("snapshots")
+        self._indexed = False
 
     @property
     def size(self) -> int:
@@ -51,18 +50,16 @@ class SnapshotFolder:
 
     def open(self) -> None:
         with self._lock:
-            if self._thread is None:
+            if not self._indexed:
                 try:
                     self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 except OSError as error:
                     raise LoadError(f"cannot use {self._path} as cache_dir: {error.strerror}") from None
                 self._index()
-                self._thread = start_thread("snapshots", self._do_chores)
+                self._indexed = True
 
     def close(self) -> None:
-        if self._thread:
-            self._chores.put(None)
-            self._thread.join()
+        self._chores.finish()
 
     def near(self, fingerprint: str, scope: str, tokens: Tokens) -> list[SnapshotFile]:
         with self._lock:
@@ -79,13 +76,11 @@ class SnapshotFolder:
             if has_room and entry.size <= self._budget_bytes:
                 self._unwritten_bytes += entry.size
                 self._delete(self._shelf.add(entry) + self._shelf.shrink(self._budget_bytes))
-                self._chores.put(partial(self._write, entry, header, snapshot))
+                self._chores.add(partial(self._write, entry, header, snapshot))
 
     def fetch(self, entry: SnapshotFile, scope: str, wake: Callable[[], None]) -> Future[Snapshot | None]:
-        future: Future[Snapshot | None] = Future()
-        future.add_done_callback(lambda _: wake())
-        self._chores.put(lambda: future.set_result(self._read(entry, scope)))
-        return future
+        with self._lock:
+            return self._chores.add(partial(self._read, entry, scope), wake)
 
     def forget(self, owner: str) -> None:
         with self._lock:
@@ -109,11 +104,6 @@ class SnapshotFolder:
         for _, entry in sorted(found, key=lambda pair: pair[0]):
             self._delete(self._shelf.add(entry))
         self._delete(self._shelf.shrink(self._budget_bytes))
-
-    def _do_chores(self) -> None:
-        while chore := self._chores.get():
-            chore()
-            del chore  # It may hold a snapshot.
 
     def _write(self, entry: SnapshotFile, header: Header, snapshot: Snapshot) -> None:
         # No fsync: a file that a power cut spoils fails its checksum, and is only a cache.
@@ -153,7 +143,7 @@ class SnapshotFolder:
 
     def _delete(self, entries: list[SnapshotFile]) -> None:
         for entry in entries:
-            self._chores.put(partial(_unlink, entry.path))
+            self._chores.add(partial(_unlink, entry.path))
 
 
 def _key(fingerprint: str, scope: str) -> str:

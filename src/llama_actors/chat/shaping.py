@@ -1,0 +1,127 @@
+"""What a request asks of its reply's shape, and the grammar and parser that follow from that."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from llama_actors.chat.constraints import (
+    CONSTRAINT_OPTIONS,
+    Constraint,
+    check,
+    compose,
+    json_grammar,
+    parse_constraint,
+)
+from llama_actors.chat.grammars import lark_string
+from llama_actors.chat.tokenizer import Tokenizer
+from llama_actors.chat.tools import Toolbox, parse_tools
+from llama_actors.validation import checked_text
+
+if TYPE_CHECKING:
+    from llama_actors.chat.formats import Format, Parser
+
+UNCHECKED_OPTIONS = frozenset({*CONSTRAINT_OPTIONS, "tools"})
+"""These have parsers of their own, with better messages."""
+_RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
+
+
+@dataclass(frozen=True, slots=True)
+class Shaping:
+    constraint: Mapping[str, Any] = field(default_factory=dict)
+    """The options as they were given, since parsing them is slow."""
+    toolbox: Toolbox | None = None
+    tool_choice: str = "auto"
+    tool_rounds: int = 8
+    """How many more times tools may be run."""
+    thinking: bool | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def schemas(self) -> list[dict[str, Any]] | None:
+        return self.toolbox.schemas if self.toolbox else None
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.constraint or self.toolbox)
+
+    @property
+    def needs_template(self) -> bool:
+        return bool(self.toolbox or self.variables) or self.thinking is not None
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    def after_tools(self) -> Shaping:
+        """A forced call is made once. When the rounds are spent, the model has to answer."""
+        left = self.tool_rounds - 1
+        return replace(self, tool_choice="auto" if left else "none", tool_rounds=left)
+
+
+PLAIN = Shaping()
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    constraint: Constraint | None = None
+    grammar: str | None = None
+    parser: Parser | None = None
+    markers: tuple[int, ...] = ()
+
+
+def take_shaping(options: dict[str, Any], kind: object) -> Shaping:
+    """Remove the options that concern shape. `kind` is the `type` option."""
+    constraint = {name: options.pop(name) for name in CONSTRAINT_OPTIONS if name in options}
+    toolbox = parse_tools(options.pop("tools", ()))
+    shaping = Shaping(
+        constraint if kind is None else constraint | {"type": kind},
+        toolbox if toolbox.schemas else None,
+        options.pop("tool_choice", PLAIN.tool_choice),
+        options.pop("max_tool_rounds", PLAIN.tool_rounds),
+        options.pop("thinking", None),
+        _variables(options.pop("template_variables", {})),
+    )
+    names = [tool["function"]["name"] for tool in toolbox.schemas]
+    if shaping.forces_call and shaping.tool_choice not in (names and ["required", *names]):
+        raise ValueError(f"tool_choice is {shaping.tool_choice!r}, but the tools are {names}")
+    return shaping
+
+
+def expect(shaping: Shaping, chat: tuple[Format, str] | None, tokenizer: Tokenizer) -> Expectation:
+    """`chat` is the model's format and the end of the prompt, if the prompt came from its template."""
+    constraint = parse_constraint(shaping.constraint)
+    if chat is None:
+        return Expectation(constraint, compose("start: @answer", constraint) if constraint else None)
+
+    def spell(marker: str) -> str:
+        token = tokenizer.control_ids.get(marker)
+        return lark_string(marker) if token is None else f"<[{token}]>"
+
+    form, tail = chat
+    grammar = None
+    if rules := form.grammar(tail, shaping.schemas, shaping.tool_choice, constraint is not None, spell):
+        lark, schemas = rules
+        parts = [json_grammar(name, schema) for name, schema in schemas.items()]
+        check(grammar := compose(lark, *parts, *filter(None, [constraint])))
+    parser = form.parser(
+        tail, None if shaping.tool_choice == "none" else shaping.schemas, constraint is not None
+    )
+    markers = tuple(
+        tokenizer.control_ids[marker] for marker in form.markers if marker in tokenizer.control_ids
+    )
+    return Expectation(constraint, grammar, parser, markers)
+
+
+def _variables(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Only JSON values, since those are all that can be masked."""
+    for name in given.keys() & _RESERVED_VARIABLES:
+        raise ValueError(f"template_variables cannot set {name!r}")
+    try:
+        text = json.dumps(dict(given), ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"template_variables must hold only JSON values: {error}") from None
+    variables: dict[str, Any] = json.loads(checked_text("template_variables", text))
+    return variables
