@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 
@@ -75,6 +76,15 @@ def test_a_bad_output_is_refused(embed, output, message):
         embed('"babe"', "-o", output, name="in.jsonl")
 
 
+def test_a_terminated_command_leaves_no_file(encoder, tmp_path):
+    command = [sys.executable, "-m", "llama_actors.cli", "embed", encoder, "-", "-o", tmp_path / "out.npy"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as process:
+        process.stdin.write(b"babe\n" * 50_000)  # More than a pipe holds, so the command is under way.
+        process.terminate()
+        assert process.wait() == -signal.SIGTERM
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_the_command_works_in_a_pipe_and_is_quiet(encoder):
     command = [sys.executable, "-m", "llama_actors.cli", "embed", encoder, "-"]
     result = subprocess.run(command, input=b"babe\nbibe\n", capture_output=True, check=True)
@@ -86,6 +96,7 @@ def test_the_command_works_in_a_pipe_and_is_quiet(encoder):
     [
         ("a.txt", b"\xef\xbb\xbfone\r\n\r\n\xef\xbb\xbftwo\rthree", ["one", "", "two", "three"]),
         ("a.txt", "a\u2028b\x0cc\x85d\n".encode(), ["a\u2028b\x0cc\x85d"]),
+        ("a.txt", " cafe\u0301 \t".encode(), ["café"]),
         ("a.JSONL", b'{"text": "a\\nb", "x": NaN}\n \n"c"\n{"text": null}', ["a\nb", "", "c", ""]),
     ],
 )
@@ -111,10 +122,11 @@ def test_options_settle_what_a_file_leaves_open(tmp_path):
         ("a.jsonl", b'{"text": 7}', "must be a string or null, not 7"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1: .*lone surrogate"),
         ("a.jsonl", b"[" * 200_000, "nested too deeply"),
-        ("a.json", b'[\n"a"\n]', "one whole value on each line"),
+        ("a.json", b'[\n"a"\n]', "turns an array into lines"),
+        ("a.json", b'{\n"text": "a"\n}', "one whole value on each line"),
         ("a.json", b'["a"]', "turns an array into lines"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_cannot_be_read_is_refused_with_the_remedy(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):

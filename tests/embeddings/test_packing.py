@@ -34,3 +34,10 @@ def test_small_and_bulk_calls_take_turns_and_bulk_calls_rotate():
     for call in "abcde":
         packer.add(call, [[0] * 5])
     assert owners(packer) == ["ab", "A", "cd", "B", "e", "A", "B"]
+
+
+def test_a_call_that_follows_another_waits_for_it():
+    packer = Packer(10, 8)
+    for call, follows in [("A", None), ("B", "A"), ("C", None)]:
+        packer.add(call, [[0] * 10] * 2, follows)
+    assert owners(packer) == ["A", "C", "A", "B", "C", "B"]

@@ -96,30 +96,22 @@ async def _transfer(
     def texts() -> Iterator[str]:
         for line in lines:
             unwritten.append(line)
-            if line.text:
-                yield line.text
-
-    def write_blanks() -> None:
-        while unwritten and not unwritten[0].text:
-            writer.write(unwritten.popleft(), None)
+            yield line.text
 
     async with pool.stream(texts()) as stream:
         try:
             async for chunk in stream:
                 for index, vector in enumerate(chunk.vectors, chunk.start):
-                    write_blanks()
                     line = unwritten.popleft()
                     if truncated := index in chunk.truncated:
                         cut.append(line.number)
-                    writer.write(line, vector, truncated=truncated)
-                show(line.number)
+                    writer.write(line, vector if line.text else None, truncated=truncated)
+                show(stream.done)
         except TextOverflow as error:
-            line = [line for line in unwritten if line.text][error.index - stream.done]
             raise ValueError(
-                f"line {line.number} has {error.prompt_tokens} tokens, and the limit is "
+                f"line {error.index + 1} has {error.prompt_tokens} tokens, and the limit is "
                 f"{error.context_size}; split it, or pass --truncate"
             ) from None
-    write_blanks()
     writer.finish()
     return cut
 

@@ -1,6 +1,7 @@
 """Reads the file that `llama-actors embed` is given. Every line of it, blank or not, is one row."""
 
 import json
+import unicodedata
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
@@ -10,6 +11,7 @@ from llama_actors.chat.prompts import MOST_CHARACTERS
 from llama_actors.validation import checked_text
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ARRAY_ADVICE = "`jq -c '.[]'` turns an array into lines"
 _ENCODING_ADVICE = "name the file's encoding, such as --encoding utf-16 or --encoding cp1252"
 
 
@@ -42,7 +44,7 @@ def read_lines(path: Path, kind: Format | None, field: str | None, encoding: str
                 raise ValueError("it looks like JSON; choose with --format jsonl or --format text")
             else:
                 in_doubt = False
-                yield Line(number, line)
+                yield Line(number, _tidy(line))
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
 
@@ -63,22 +65,22 @@ def _record(number: int, line: str, field: str) -> Line:
     try:
         value = json.loads(line, strict=False)
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{error.msg} at column {error.colno}; JSON Lines has one whole value on each line"
-        ) from None
+        advice = _ARRAY_ADVICE if line.startswith("[") else "JSON Lines has one whole value on each line"
+        raise ValueError(f"it is not JSON ({error.msg} at column {error.colno}); {advice}") from None
     except RecursionError:
         raise ValueError("its JSON is nested too deeply") from None
     record = {field: value} if isinstance(value, str) or value is None else value
     if not isinstance(record, dict):
-        raise ValueError("it must be an object or a string; `jq -c '.[]'` turns an array into lines")
+        raise ValueError(f"it must be an object or a string; {_ARRAY_ADVICE}")
     if field not in record:
         known = ", ".join(f"{name[:40]!r}" for name in list(record)[:12]) or "none"
         raise ValueError(f"it has no field {field!r}; choose with --field (it has {known})")
     text, identity = record[field], record.get("id")
     if not isinstance(text, str | None):
         raise ValueError(f"its {field!r} must be a string or null, not {json.dumps(text)[:40]}")
-    return Line(
-        number,
-        checked_text(f"its {field!r}", text) if text and text.strip() else "",
-        identity,
-    )
+    return Line(number, _tidy(checked_text(f"its {field!r}", text or "")), identity)
+
+
+def _tidy(text: str) -> str:
+    """Texts that look the same should get the same vector, and some tokenizers would tell them apart."""
+    return unicodedata.normalize("NFC", text.strip())

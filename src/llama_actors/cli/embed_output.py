@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -79,6 +80,13 @@ def open_output(output: Path | None) -> Iterator[IO[bytes]]:
         file = partial.open("wb")
     except OSError as error:
         raise ValueError(f"cannot write {output}: {error.strerror}") from None
+
+    def tidy_and_die(number: int, frame: object) -> None:
+        partial.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    usual = signal.signal(signal.SIGTERM, tidy_and_die)
     try:
         with file:
             yield file
@@ -86,4 +94,5 @@ def open_output(output: Path | None) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
+        signal.signal(signal.SIGTERM, usual)
         partial.unlink(missing_ok=True)

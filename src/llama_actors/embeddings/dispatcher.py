@@ -73,12 +73,12 @@ class Dispatcher:
         if self._stopped:
             raise afresh(self._stopped)
 
-    def submit(self, texts: Sequence[list[int]], first_index: int = 0) -> Call:
+    def submit(self, texts: Sequence[list[int]], first_index: int, follows: Call | None) -> Call:
         self.check_usable()
         call = Call(len(texts), self.width, first_index)
         if texts:
             self._calls.add(call)
-            self._packer.add(call, texts)
+            self._packer.add(call, texts, follows)
             self._feed()
         return call
 

@@ -19,7 +19,7 @@ class Packer(Generic[Owner]):
     """Calls wait in two lanes, which take turns, so that neither holds the other up by more than a batch.
 
     Small calls, which fit one batch, go in the order that they came and share batches. Bulk calls get
-    one batch each in rotation.
+    one batch each in rotation, but for one that follows another: that waits until the other is all taken.
     """
 
     def __init__(self, batch_size: int, max_texts: int) -> None:
@@ -27,20 +27,24 @@ class Packer(Generic[Owner]):
         self._max_texts = max_texts
         self._small: dict[Owner, deque[Row[Owner]]] = {}
         self._bulk: dict[Owner, deque[Row[Owner]]] = {}
+        self._follows: dict[Owner, Owner] = {}
         self._small_went_last = False
 
     def __len__(self) -> int:
         return sum(len(rows) for lane in (self._small, self._bulk) for rows in lane.values())
 
-    def add(self, call: Owner, texts: Sequence[list[int]]) -> None:
+    def add(self, call: Owner, texts: Sequence[list[int]], follows: Owner | None = None) -> None:
         rows = [Row(call, position, tokens) for position, tokens in enumerate(texts)]
         rows.sort(key=lambda row: len(row.tokens))
         is_small = len(texts) == 1 or sum(map(len, texts)) <= self._batch_size
         (self._small if is_small else self._bulk)[call] = deque(rows)
+        if follows is not None and not is_small:
+            self._follows[call] = follows
 
     def drop(self, call: Owner) -> None:
         self._small.pop(call, None)
         self._bulk.pop(call, None)
+        self._follows.pop(call, None)
 
     def take(self) -> list[Row[Owner]]:
         """The next batch, which is empty if nothing waits. A text longer than a batch goes alone."""
@@ -48,13 +52,14 @@ class Packer(Generic[Owner]):
         lane = self._small if self._small_went_last else self._bulk
         batch: list[Row[Owner]] = []
         while lane:
-            call = next(iter(lane))
+            call = next(each for each in lane if self._follows.get(each) not in lane)
+            its_turn = not batch  # Filling the gap that another left is not a turn.
             self._fill(batch, lane[call])
             if lane[call]:
-                if lane is self._bulk:
+                if its_turn and lane is self._bulk:
                     lane[call] = lane.pop(call)
                 break
-            del lane[call]
+            self.drop(call)
         return batch
 
     def _fill(self, batch: list[Row[Owner]], rows: deque[Row[Owner]]) -> None:

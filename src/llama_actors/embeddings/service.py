@@ -42,6 +42,7 @@ class Service:
         options: Mapping[str, Any],
         frame: Callable[[str], Framed] | None = None,
         first_index: int = 0,
+        follows: Call | None = None,
     ) -> tuple[Call, Inputs]:
         await checkpoint_if_cancelled()
         frame = frame or self.framer.single(options[f"{options['kind']}_prefix"])
@@ -50,7 +51,7 @@ class Service:
         if cut := inputs.truncated:
             self.truncated += len(cut)
             log.warning("texts truncated", count=len(cut), first_index=cut[0], context_size=limit)
-        return self.dispatcher.submit(inputs.tokens, first_index), inputs
+        return self.dispatcher.submit(inputs.tokens, first_index, follows), inputs
 
     async def wait_or_drop(self, call: Call) -> None:
         try:

@@ -122,7 +122,11 @@ class EmbeddingStream:
         return []
 
     async def _submit(self, texts: list[str]) -> None:
-        call, inputs = await self._service.submit(texts, self._options, first_index=self._read_count)
+        # Chunks that took turns would finish together, and leave the workers idle until the next was read.
+        earlier = self._chunks[-1][1] if self._chunks else None
+        call, inputs = await self._service.submit(
+            texts, self._options, first_index=self._read_count, follows=earlier
+        )
         if self._ending:  # The block was left just as the tokens were ready.
             self._service.dispatcher.end(call)
         else:
