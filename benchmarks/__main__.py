@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 
-from benchmarks import generation, sessions, speculation, typed
+from benchmarks import embeddings, generation, sessions, speculation, typed
 from benchmarks.harness import Setup
 from llama_actors.engine.sizing import usable_cores
 from llama_actors.models import resolve
@@ -20,6 +20,9 @@ WORKLOADS = {
     "speculation": speculation.speed,
     "acceptance": speculation.acceptance,
     "typed": typed.objects,
+    "embed": embeddings.throughput,
+    "embed-small-calls": embeddings.small_calls,
+    "embed-query": embeddings.query,
 }
 
 
