@@ -123,6 +123,7 @@ void bind_context(py::module_& module) {
             },
             "sequence"_a, "length"_a, "checkpoint"_a = py::none())
         .def("copy", &Context::copy, "source"_a, "target"_a, WithoutGil())
+        .def("deduplicate", &Context::deduplicate, "source"_a, "target"_a, "length"_a, WithoutGil())
         .def("save", saver(Extent::whole), "sequence"_a)
         .def("checkpoint", saver(Extent::partial), "sequence"_a)
         .def(

@@ -58,6 +58,8 @@ public:
 
     void rewind(int sequence, int length, std::optional<std::string_view> checkpoint);
     void copy(int source, int target);
+    // Frees the target's cells for the first tokens, which the caller knows to be the source's too.
+    void deduplicate(int source, int target, int length);
     State save(int sequence, Extent extent);
     void restore(int sequence, std::string_view state);
 

@@ -33,8 +33,7 @@ llama_context_params translate(const ContextParameters& p) {
     require_range("the number of sequences", p.sequences, 1,
                   static_cast<int64_t>(llama_max_parallel_sequences()));
     require_range("draft_tokens", p.draft_tokens, 0, max_draft_tokens);
-    const int outputs = p.sequences * (1 + p.draft_tokens);
-    require_range("batch_size", p.batch_size, outputs + 1, max_batch_size);
+    require_range("batch_size", p.batch_size, p.sequences + p.draft_tokens + 1, max_batch_size);
     require_range("threads", p.threads, 1, GGML_MAX_N_THREADS);
     require_range("the original context", p.rope_original_context, 0, max_cache_size);
     require(p.rope_factor == 0 || (p.rope_factor >= 1 && p.rope_factor <= 1024),
@@ -47,7 +46,7 @@ llama_context_params translate(const ContextParameters& p) {
     native.n_batch = native.n_ubatch = p.batch_size;
     native.n_seq_max = p.sequences;
     native.n_rs_seq = p.draft_tokens;
-    native.n_outputs_max = outputs;
+    native.n_outputs_max = std::min(p.batch_size, p.sequences * (1 + p.draft_tokens));
     native.n_outputs_max_per_seq = 1 + p.draft_tokens;
     native.n_threads = native.n_threads_batch = p.threads;
     native.pooling_type = LLAMA_POOLING_TYPE_NONE;

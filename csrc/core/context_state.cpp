@@ -67,6 +67,13 @@ void Context::copy(int source, int target) {
     }
 }
 
+void Context::deduplicate(int source, int target, int length) {
+    const Call call(*this, {source, target});
+    require(rewindable(), "only plain attention can share part of a sequence");
+    require_range("length", length, 1, std::min(lengths_[source], lengths_[target]));
+    target_->share(source, target, length);
+}
+
 State Context::save(int sequence, Extent extent) {
     const Call call(*this, {sequence});
     require(lengths_[sequence] > 0, "the sequence is empty");

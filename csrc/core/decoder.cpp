@@ -68,8 +68,11 @@ void Decoder::trim(int sequence, int length) {
     }
 }
 
-void Decoder::share(int source, int target) {
-    llama_memory_seq_cp(llama_get_memory(get()), source, target, -1, -1);
+void Decoder::share(int source, int target, int length) {
+    llama_memory_t memory = llama_get_memory(get());
+    if (!llama_memory_seq_rm(memory, target, 0, length))
+        throw NativeError("llama.cpp cannot share the sequence");
+    llama_memory_seq_cp(memory, source, target, 0, length);
 }
 
 State::Section Decoder::save(int sequence, Extent extent) const {

@@ -27,7 +27,8 @@ public:
     std::span<const float> hidden(int row) const;
 
     void trim(int sequence, int length);
-    void share(int source, int target);
+    // Makes `target` use the cells of `source` for its first `length` tokens, or for all if that is negative.
+    void share(int source, int target, int length = -1);
     State::Section save(int sequence, Extent extent) const;
     void restore(int sequence, Extent extent, std::string_view bytes);
 

@@ -123,3 +123,13 @@ async def test_the_same_raw_prompt_twice(kind):
     async with kind.open() as model:
         await model.complete(words(100), max_tokens=1)
         assert (await model.complete(words(100), max_tokens=1)).usage.cached_tokens == 99
+
+
+async def test_sessions_that_share_a_system_prompt_take_turns_on_two_slots(kind):
+    async with kind.open(slots=2) as model:
+        sessions = [await model.session(name, system=SYSTEM.content) for name in "abc"]
+        for turn in range(2):
+            replies = [await chat.send(words(30, (turn, ord(chat.name))), **OPTIONS) for chat in sessions]
+    for session, reply in zip(sessions, replies, strict=True):
+        assert reply.usage.cached_tokens > SYSTEM_TOKENS + 50
+        assert_same(reply, await fresh(kind.path, session.history[:-1], **OPTIONS))

@@ -119,3 +119,21 @@ def test_followers_carry_on_when_their_leader_is_cancelled():
     bench.engine.handle([Cancel(0, 0)])
     bench.finish()
     assert (bench.ended, sum(bench.batch_rows)) == ([0, 1, 2], 300 + 2 * 10)
+
+
+@pytest.mark.parametrize(("on_cpu", "slots_in_steps"), [(True, [[1], [0], [1], [0]]), (False, [[0, 1]] * 4)])
+def test_on_a_cpu_a_long_stream_and_a_prompt_take_turns(on_cpu, slots_in_steps):
+    bench = Bench(on_cpu=on_cpu)
+    bench.submit(0, prompt(0, 640), max_tokens=100)
+    bench.step(11)
+    bench.submit(1, prompt(1, 1500))
+    bench.step(4)
+    assert [[slot for slot, _, _ in batch] for batch in bench.backend.batches[-4:]] == slots_in_steps
+
+
+def test_a_prefix_restored_from_ram_shares_cells_with_its_twin_in_a_slot():
+    bench = Bench(ram_cache_bytes=10**6)
+    for request, owner in enumerate("abca"):
+        bench.submit(request, prompt(99, 300) + prompt(ord(owner), 50 + request), max_tokens=1, owner=owner)
+        bench.finish()
+    assert (bench.batch_rows[-1], bench.cache.kv_bytes) == (3, 300 + 52 + 53)

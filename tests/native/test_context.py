@@ -25,7 +25,7 @@ def make_context(path, *, mtp=False, **values):
         {"cache_size": 0},
         {"cache_size": 2**31 - 1},
         {"batch_size": 0},
-        {"batch_size": 8},
+        {"batch_size": 5},
         {"sequences": 0},
         {"sequences": 257},
         {"draft_tokens": -1},
@@ -156,15 +156,16 @@ def test_random_calls_in_any_order_never_abort(request, kind, mtp):
             sequence(), rng.choice([0, 1, 2, 4, 30]), rng.choice([None, *blobs[-6:]])
         ),
         "copy": lambda: context.copy(sequence(), sequence()),
+        "deduplicate": lambda: context.deduplicate(sequence(), sequence(), rng.choice([0, 1, 4, 30])),
         "save": lambda: blobs.append(rng.choice([context.save, context.checkpoint])(sequence())),
         "restore": lambda: context.restore(sequence(), rng.choice(blobs[-6:])),
         "draft": lambda: context.draft([(sequence(), 5, rng.randint(0, 4))]),
     }
-    for name in rng.choices(list(calls), weights=[5, 2, 2, 1, 1, 1, 1, 1], k=5000):
+    for name in rng.choices(list(calls), weights=[5, 2, 2, 1, 1, 1, 1, 1, 1], k=5000):
         with suppress(ValueError, _native.NativeError):
             calls[name]()
             succeeded.add(name)
-    assert succeeded >= calls.keys() - {"draft"}
+    assert succeeded >= calls.keys() - {"draft", "deduplicate"}
 
 
 def test_a_very_long_word_does_not_overflow_a_regex_pre_tokenizer(tmp_path):

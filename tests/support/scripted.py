@@ -95,6 +95,11 @@ class ScriptedBackend:
             raise StateLost("scripted loss")
         self.tokens[target], self.cells[target] = self.tokens[source].copy(), self.cells[source].copy()
 
+    def deduplicate(self, source, target, length):
+        assert self.limits.rewindable
+        assert self.tokens[source][:length] == self.tokens[target][:length]
+        self.cells[target][:length] = self.cells[source][:length]
+
     def save(self, slot):
         assert self.tokens[slot]
         return pickle.dumps(self.tokens[slot])

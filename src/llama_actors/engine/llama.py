@@ -14,7 +14,7 @@ from llama_actors.engine.protocol import Level, Logged
 from llama_actors.engine.settings import ContextSettings, Limits, WeightsSettings
 from llama_actors.errors import LoadError
 
-_ADAPTIVE_DRAFT_TOKENS = 8
+_ADAPTIVE_DRAFT_TOKENS = 15
 _ADAPTIVE_DRAFT_TOKENS_WITH_STATE = 3
 """For an MTP head, which drifts; and for recurrent models, which keep a state for every draft."""
 _LEVELS: dict[str, Level] = {"debug": "debug", "warning": "info", "error": "error"}
@@ -82,7 +82,7 @@ class LlamaWeights:
         parameters.cache_size = sizes.cache_size
         parameters.sequences = sizes.slots
         parameters.draft_tokens = drafts
-        parameters.batch_size = max(settings.batch_size, sizes.slots * (1 + drafts) + 1)
+        parameters.batch_size = max(settings.batch_size, sizes.slots + drafts + 1)
         context = _native.Context(model, parameters, head)
         if settings.draft_tokens and not context.max_drafts:
             raise LoadError("llama.cpp cannot take drafts back on this architecture; set speculation='off'")
@@ -95,6 +95,7 @@ class LlamaWeights:
             threads=parameters.threads,
             ram_cache_bytes=min(1 << 30, memory_bytes // 16) if ram_cache_bytes is None else ram_cache_bytes,
             bytes_per_token=bytes_per_token,
+            on_cpu=self._settings.gpu_layers == 0 or not _native.supports_gpu(),
             rewindable=context.rewindable,
             drafter=("mtp" if head else "prompt_lookup") if context.max_drafts else None,
             draft_tokens=context.max_drafts,

@@ -48,6 +48,9 @@ class LlamaContext:
         with _losing_state():
             self._context.copy(source, target)
 
+    def deduplicate(self, source: int, target: int, length: int) -> None:
+        self._context.deduplicate(source, target, length)
+
     def checkpoint(self, slot: int) -> Blob:
         return self._context.checkpoint(slot)
 

@@ -8,12 +8,13 @@ from llama_actors.engine.backend import Backend, Entry, Masks
 from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.grammar import Matcher
 from llama_actors.engine.job import Job
-from llama_actors.engine.pacing import Pacer
+from llama_actors.engine.pacing import TILE_ROWS, Pacer
 from llama_actors.engine.protocol import Output, Sample, Submit
 from llama_actors.engine.settings import ContextSettings
 from llama_actors.engine.speculation import Speculator
 
 _MOST_STEPS_PASSED_OVER = 4
+_MOST_MASKED_CELLS = 256
 
 
 @dataclass(slots=True)
@@ -59,7 +60,7 @@ class Scheduler:
         self._jobs: dict[int, Job] = {}
         self._arrivals = count()
         self._unannounced: set[Job] = set()
-        self._cramped = False
+        self._cramped = self._streams_had_turn = False
 
     def submit(self, request: Submit, matcher: Matcher | None = None) -> None:
         job = self._jobs[request.request] = Job(request, next(self._arrivals), self._backend, matcher)
@@ -80,7 +81,13 @@ class Scheduler:
         while not self._cache.make_room(max(len(streams := self._seated(streaming=True)), 1)):
             step.paused.append(self._pause())
         step.streams = [Part(job, [job.tokens[-1]]) for job in streams]
-        self._add_chunks(step)
+        if prefilling := self._seated(streaming=False):
+            takes_turns = self._should_take_turns(streams, prefilling)
+            if takes_turns and self._streams_had_turn:
+                step.streams.clear()
+            if not (takes_turns and step.streams):
+                self._add_chunks(step, prefilling)
+        self._streams_had_turn = bool(step.streams)
         for part in step.parts:
             if part.job in self._unannounced:
                 self._unannounced.remove(part.job)
@@ -133,11 +140,11 @@ class Scheduler:
         return [] if self._cache.evict_one() else [self._pause()]
 
     def record(self, step: Step, seconds: float) -> None:
-        draft_rows = sum(len(part.drafts) for part in step.streams)
+        drafts = [len(part.drafts) for part in step.streams]
         if prompt_rows := sum(len(part.known) for part in step.chunks):
-            self._pacer.record(len(step.streams) + draft_rows + prompt_rows, prompt_rows, seconds)
+            self._pacer.record(len(drafts) + sum(drafts) + prompt_rows, prompt_rows, seconds)
         else:
-            self._speculator.record(len(step.streams), draft_rows, seconds)
+            self._speculator.record(drafts, seconds)
 
     def _seated(self, *, streaming: bool) -> list[Job]:
         jobs = [
@@ -146,10 +153,20 @@ class Scheduler:
         # In slot order, llama.cpp can more often reuse the last step's graph.
         return sorted(jobs, key=lambda job: job.claim.index)
 
-    def _add_chunks(self, step: Step) -> None:
-        prefilling = self._seated(streaming=False)
-        if not prefilling:
-            return
+    def _should_take_turns(self, streams: list[Job], prefilling: list[Job]) -> bool:
+        """On a CPU, every row of a tile attends to every cell of the batch, masked or not. Beside long
+        streams that costs a chunk more than reading the weights a second time does."""
+        if not (
+            streams
+            and self._backend.limits.on_cpu
+            and sum(job.remaining for job in prefilling) + len(streams) >= TILE_ROWS
+        ):
+            return False
+        chunks = [job.claim for job in prefilling]
+        together = self._cache.cells_of([*chunks, *(job.claim for job in streams)])
+        return together - self._cache.cells_of(chunks) > _MOST_MASKED_CELLS
+
+    def _add_chunks(self, step: Step, prefilling: list[Job]) -> None:
         streams = len(step.streams)
         rows = min(self._pacer.rows(streams), streams + sum(job.remaining for job in prefilling))
         self._cache.make_room(rows)

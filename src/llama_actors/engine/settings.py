@@ -46,6 +46,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     threads: int = 1
     ram_cache_bytes: int = 0
     bytes_per_token: int = 0
+    on_cpu: bool = True
     rewindable: bool = True
     """Whether a sequence can be cut anywhere. If not, it goes back only to a checkpoint."""
     drafter: Literal["mtp", "prompt_lookup"] | None = None

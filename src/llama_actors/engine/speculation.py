@@ -11,7 +11,10 @@ from llama_actors.engine.job import Job
 from llama_actors.engine.tokens import Tokens
 
 _MATCH_LENGTHS = (8, 4, 2)
-_MEMORY = 0.9
+_STEPS_TO_FORGET = 2000
+"""So that one slow step cannot rule a length out for good."""
+_LEAST_GAIN = 1.05
+_MEMORY = 0.95
 """How much of a job's record of hits survives each new guess."""
 
 
@@ -68,7 +71,7 @@ class Speculator:
         self._guesses: dict[Job, list[int]] = {}
         self._steps = 0
         self._plain_seconds: dict[int, float] = {}  # A step without drafts, by its number of streams.
-        self._draft_costs: dict[int, float] = {}  # One draft row, as a share of a stream's part of that.
+        self._costs: dict[tuple[int, int], float] = {}  # See `_cost`.
 
     def draft(self, streams: list[Job], spare_rows: int) -> dict[Job, list[int]]:
         self._guesses = {}
@@ -90,20 +93,27 @@ class Speculator:
             job.hits = job.hits * _MEMORY + (guessed == token)
             job.guesses = job.guesses * _MEMORY + 1
 
-    def record(self, streams: int, draft_rows: int, seconds: float) -> None:
-        """Learn from a step that held no prompt tokens."""
+    def record(self, drafts: list[int], seconds: float) -> None:
+        """Learn from a step that held no prompt tokens. `drafts` has each stream's number of them."""
+        streams, drafting = len(drafts), sum(map(bool, drafts))
         plain = self._plain_seconds.get(streams)
-        cost = self._draft_cost(streams)
-        if not draft_rows:
+        if not drafting:
             self._plain_seconds[streams] = seconds if plain is None else plain + (seconds - plain) / 4
-            self._draft_costs[streams] = cost * 0.998  # So that one slow step cannot end drafting for good.
         elif plain:
-            measured = (seconds / plain - 1) * streams / draft_rows
-            self._draft_costs[streams] = cost + (min(max(measured, 0.02), 1.5) - cost) / 4
+            length = round(sum(drafts) / drafting)
+            measured = min(max((seconds / plain - 1) * streams / drafting, 0), 2 * length)
+            known = self._costs.get((streams, length), measured)
+            self._costs[streams, length] = known + (measured - known) / 4
+        if self._steps % _STEPS_TO_FORGET == 0:
+            self._costs.clear()
 
-    def _draft_cost(self, streams: int) -> float:
-        # Until it is measured: the fuller the batch, the less arithmetic is left idle for drafts.
-        return self._draft_costs.get(streams, streams / (streams + 2))
+    def _cost(self, streams: int, length: int) -> float:
+        """What this many drafts add to a stream's share of a step, as a multiple of that share.
+
+        It is far from linear, since kernels favour some numbers of rows. So each length is measured by
+        itself. Until then the guess is hopeful, though less so the fuller the batch is.
+        """
+        return self._costs.get((streams, length), length * streams / (streams + 6))
 
     def _best_length(self, job: Job, streams: int) -> int:
         if not self._adaptive:
@@ -111,12 +121,9 @@ class Speculator:
         if streams not in self._plain_seconds:
             return 0
         acceptance = (job.hits + self._drafter.prior_acceptance) / (job.guesses + 1)
-        cost = self._draft_cost(streams)
-        length, expected_tokens = 0, 1.0
-        # One more draft pays while it adds tokens faster than the step makes them already.
-        while length < self._longest:
-            gain = acceptance ** (length + 1)
-            if gain / cost <= expected_tokens / (1 + cost * length):
-                break
-            length, expected_tokens = length + 1, expected_tokens + gain
-        return length
+        best, best_gain, expected_tokens = 0, _LEAST_GAIN, 1.0
+        for length in range(1, self._longest + 1):
+            expected_tokens += acceptance**length
+            if (gain := expected_tokens / (1 + self._cost(streams, length))) > best_gain:
+                best, best_gain = length, gain
+        return best

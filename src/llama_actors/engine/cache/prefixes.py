@@ -71,6 +71,9 @@ class PrefixCache:
     def reclaimable_cells(self) -> int:
         return self._slots.cells - self._slots.cells_of([slot for slot in self._slots.all if slot.busy])
 
+    def cells_of(self, claims: list[Claim]) -> int:
+        return self._slots.cells_of([claim.slot for claim in claims if claim.slot])
+
     def reusable(self, claim: Claim) -> int:
         return self._best(claim)[1]
 
@@ -215,6 +218,17 @@ class PrefixCache:
                 moved = length == len(source.tokens) and not source.owner
                 self._ram.remove(source) if moved else self._ram.touch(source)
         self._rewind(slot, length)
+        if isinstance(source, Snapshot) and self._limits.rewindable:
+            self._deduplicate(slot, source.scope)
+
+    def _deduplicate(self, slot: Slot, scope: str) -> None:
+        """A restored copy of a system prompt would take cells, and attention would read every copy."""
+        others = [other for other in self._slots.all if other is not slot and other.scope == scope]
+        common = {other: common_length(other.tokens, slot.tokens) for other in others}
+        if any(common.values()):
+            twin = max(common, key=common.__getitem__)
+            self._backend.deduplicate(twin.index, slot.index, common[twin])
+            self._slots.deduplicate(twin, slot, common[twin])
 
     def _rewind(self, slot: Slot, length: int) -> None:
         if length < len(slot.tokens):

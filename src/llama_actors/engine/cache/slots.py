@@ -52,8 +52,16 @@ class Slots:
     def copy(self, source: Slot, target: Slot) -> None:
         self.cut(target, 0)
         target.tokens, target.checkpoints = source.tokens[:], source.checkpoints.copy()
-        shared = self._shared[source.index].copy()
-        shared[source.index] = len(source.tokens)
+        self._share(source, target, len(source.tokens))
+
+    def deduplicate(self, source: Slot, target: Slot, length: int) -> None:
+        """The target shares nothing yet."""
+        self.used -= length
+        self._share(source, target, length)
+
+    def _share(self, source: Slot, target: Slot, length: int) -> None:
+        shared = [min(other, length) for other in self._shared[source.index]]
+        shared[source.index] = length
         self._set_shared(target, shared)
 
     def _set_shared(self, slot: Slot, lengths: list[int]) -> None:
