@@ -8,10 +8,10 @@ LLAMA_FLAGS := $(strip -DGGML_RPC=ON -DLLAVA_BUILD=OFF $(CMAKE_ARGS))
 # llama.cpp takes minutes to compile, so every checkout shares one build for each pin and set of flags.
 BUILDS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/llama_actors/build
 llama_ROOT ?= $(BUILDS)/$(PIN)-$(firstword $(shell echo '$(LLAMA_FLAGS)' | cksum))
-INSTALLED := .venv/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR)' | cksum))
+INSTALLED := .venv/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR) $(SANITIZE)' | cksum))
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* vendor/llama.cpp/*)
 
-.PHONY: demo test lint install bench clean
+.PHONY: demo test lint install bench soak clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,13 @@ lint: install
 bench: install
 	$(BIN)/pip install --quiet --group bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Python itself is not built with AddressSanitizer, so its run-time has to be loaded first.
+ASAN := LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0
+
+soak: install
+	$(if $(SANITIZE),$(ASAN)) $(BIN)/python -m tests.support.soak $(ARGS)
 
 install: $(INSTALLED)
 
@@ -48,6 +55,7 @@ $(llama_ROOT): | .venv/ready
 
 $(INSTALLED): .venv/ready $(NATIVE_SOURCES) | $(llama_ROOT)
 	PATH="$(CURDIR)/$(BIN):$$PATH" llama_ROOT="$(llama_ROOT)" pip install --quiet --no-build-isolation \
-		-C build-dir=build/$(@F) -C cmake.define.LLAMA_ACTORS_WERROR=$(or $(WERROR),OFF) --editable .
+		-C build-dir=build/$(@F) -C cmake.define.LLAMA_ACTORS_WERROR=$(or $(WERROR),OFF) \
+		-C cmake.define.LLAMA_ACTORS_SANITIZE=$(or $(SANITIZE),OFF) --editable .
 	rm -f .venv/installed-*
 	touch $@

@@ -1,6 +1,7 @@
 #include "core/context.hpp"
 
 #include "bindings/bindings.hpp"
+#include "core/library.hpp"
 
 namespace llama_actors {
 
@@ -82,6 +83,7 @@ py::tuple run(Context& context, std::vector<std::tuple<int, std::vector<Token>, 
 
 void bind_context(py::module_& module) {
     bind_parameters(module);
+    module.def("release_compute_threads", release_compute_threads, WithoutGil());
 
     py::class_<State>(module, "_State", py::buffer_protocol()).def_buffer([](const State& state) {
         return py::buffer_info(reinterpret_cast<const uint8_t*>(state.bytes().data()),

@@ -1,5 +1,6 @@
 #include "core/library.hpp"
 
+#include <dlfcn.h>
 #include <llama.h>
 
 #include <mutex>
@@ -46,6 +47,16 @@ void initialize_library() {
         llama_log_set(receive, nullptr);
         llama_backend_init();
     });
+}
+
+void release_compute_threads() {
+    // Looked up, because llama.cpp may be built without OpenMP. Other runtimes would pause every thread.
+    static const auto pause =
+        dlsym(RTLD_DEFAULT, "__kmpc_fork_call")
+            ? nullptr
+            : reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+    constexpr int omp_pause_soft = 1;
+    if (pause) pause(omp_pause_soft);
 }
 
 std::vector<std::pair<std::string, std::string>> drain_log() {

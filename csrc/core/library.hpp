@@ -10,6 +10,11 @@ namespace llama_actors {
 
 void initialize_library();
 
+// Ends the OpenMP threads that compute for the calling thread; its next decode starts new ones. While a
+// process has more of them than cores, even idle ones, libgomp sleeps at every barrier where it would spin,
+// and that halves the speed of a stream.
+void release_compute_threads();
+
 // Takes the (level, line) pairs logged since the last call. The log is pulled, not pushed,
 // because a callback that took the GIL would stall a decode.
 std::vector<std::pair<std::string, std::string>> drain_log();

@@ -1,7 +1,6 @@
 """The side of a pool that computes: one set of weights, and a thread and context for each worker."""
 
 import os
-import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
 
@@ -12,7 +11,7 @@ from llama_actors.engine.llama import LlamaWeights
 from llama_actors.engine.llama_files import load_weights
 from llama_actors.engine.protocol import Closed, Ping, Pong
 from llama_actors.engine.settings import WeightsSettings
-from llama_actors.engine.threads import start_thread
+from llama_actors.engine.threads import failure_of, start_thread, wait_for_work
 from llama_actors.errors import LoadError
 
 
@@ -99,13 +98,7 @@ class Worker:
         self.inbox.put(None)
 
     def _main(self) -> None:
-        error = None
-        try:
-            self._serve()
-        except LoadError as failure:
-            error = str(failure)
-        except BaseException as failure:
-            error = traceback.format_exception_only(failure)[-1].strip()
+        error = failure_of(self._serve)
         self._embedder = None
         self._report(Closed(self.number, error))
 
@@ -113,7 +106,7 @@ class Worker:
         embedder, shape = self._weights.open_embedder(self._spec.settings, self._spec.threads[self.number])
         self._embedder = embedder
         self._report(Ready(self.number, shape))
-        for texts in iter(self.inbox.get, None):
+        while (texts := wait_for_work(self.inbox)) is not None:
             self._busy = True
             values = embedder.embed(texts)
             self._busy = False

@@ -1,6 +1,5 @@
 """The one thread that makes, uses and frees an engine's context."""
 
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -11,8 +10,7 @@ from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.engine import Engine
 from llama_actors.engine.grammar import GrammarError, Matcher
 from llama_actors.engine.protocol import Cancel, Closed, Event, Forget, Open, Opened, Report, Submit
-from llama_actors.engine.threads import Chores, start_thread
-from llama_actors.errors import LoadError
+from llama_actors.engine.threads import Chores, failure_of, start_thread, wait_for_work
 
 
 class DecodeThread:
@@ -54,13 +52,7 @@ class DecodeThread:
         self._inbox.put(None)
 
     def _main(self) -> None:
-        error = None
-        try:
-            self._serve()
-        except LoadError as failure:
-            error = str(failure)
-        except BaseException as failure:
-            error = "".join(traceback.format_exception_only(failure)).strip()
+        error = failure_of(self._serve)
         self._stopping = True
         self._compiler.finish()
         self._running = None  # The last reference: the context is freed here, before anyone is told.
@@ -80,7 +72,7 @@ class DecodeThread:
         self._emit(Opened(number, backend.limits))
 
         while not self._stopping:
-            commands = [] if self._busy else [self._inbox.get()]
+            commands = [] if self._busy else [wait_for_work(self._inbox)]
             self._busy = True
             commands += [self._inbox.get() for _ in range(self._inbox.qsize())]
             engine.handle([command for command in commands if command])

@@ -113,7 +113,7 @@ class Speculator:
         It is far from linear, since kernels favour some numbers of rows. So each length is measured by
         itself. Until then the guess is hopeful, though less so the fuller the batch is.
         """
-        return self._costs.get((streams, length), length * streams / (streams + 6))
+        return self._costs.get((streams, length), length * streams / (streams + 3))
 
     def _best_length(self, job: Job, streams: int) -> int:
         if not self._adaptive:

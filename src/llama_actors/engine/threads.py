@@ -1,13 +1,18 @@
 """The threads that work beside the weights."""
 
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
+
+from llama_actors import _native
+from llama_actors.errors import LoadError
 
 Result = TypeVar("Result")
 
+_IDLE_SECONDS = 0.02
 _STACK_BYTES = 8 << 20  # Some platforms give a thread too little for llama.cpp's graphs.
 _stack_size_lock = threading.Lock()
 
@@ -60,3 +65,23 @@ def _do(work: Callable[[], Result], future: Future[Result]) -> None:
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
+
+
+def wait_for_work(queue: SimpleQueue[Result]) -> Result:
+    """`queue.get()` for a thread that calls llama.cpp. If work is slow to come, it frees its cores."""
+    try:
+        return queue.get(timeout=_IDLE_SECONDS)
+    except Empty:
+        _native.release_compute_threads()
+        return queue.get()
+
+
+def failure_of(work: Callable[[], None]) -> str | None:
+    """Run a thread's work. A failure comes back as text, since its traceback would keep a context alive."""
+    try:
+        work()
+    except LoadError as failure:
+        return str(failure)
+    except BaseException as failure:
+        return "".join(traceback.format_exception_only(failure)).strip()
+    return None

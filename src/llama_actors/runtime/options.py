@@ -43,7 +43,7 @@ class PromptLookup:
 
 
 class ModelOptions(TypedDict, total=False):
-    """`None` is the same as leaving an option out. docs/reference.md describes each."""
+    """`None` is the same as leaving an option out. docs/model-options.md describes each."""
 
     quantization: str | None
     chat_template: str | None
