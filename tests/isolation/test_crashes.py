@@ -5,7 +5,15 @@ import threading
 import anyio
 import pytest
 
-from llama_actors import MTP, ActorCrashed, ActorStopped, ModelSpec, TooManyRestarts, open_supervisor
+from llama_actors import (
+    MTP,
+    ActorCrashed,
+    ActorStopped,
+    LoadError,
+    ModelSpec,
+    TooManyRestarts,
+    open_supervisor,
+)
 from llama_actors.engine.protocol import Pong
 from llama_actors.transport.link import HostLost
 from llama_actors.transport.watchdog import TICKS, Watchdog
@@ -151,3 +159,15 @@ async def test_the_watchdog_tells_idle_and_slow_from_stuck(pulses, hangs):
         assert isinstance(await outcome(watchdog.run()), HostLost)
         group.cancel_scope.cancel()
     assert (link.ticks <= 3 * TICKS) == hangs
+
+
+async def test_a_dedicated_context_that_takes_the_worker_down_is_not_tried_again(dense):
+    async def kill_once_it_is_asked():
+        await until(lambda: model._service.engines._opening)
+        os.kill(model.stats().pid, signal.SIGKILL)
+
+    async with open_tiny(dense, isolation="process") as model:
+        os.kill(model.stats().pid, signal.SIGSTOP)
+        error, _ = await gather(outcome(model.session("alice", dedicated=True)), kill_once_it_is_asked())
+        assert isinstance(error, LoadError)
+        assert (await model.generate("hi", max_tokens=1)).finish_reason == "length"

@@ -51,11 +51,11 @@ async def cancels(folder, rounds, seed=0):
                     chat.stream(words(130, 1000 + number)) as doomed,
                 ):
                     await held.reached()
+                    await until(lambda: model.stats().active == 1)
                 async with chat.stream(message, **options) as reuse:
                     await anyio.sleep(0.002)
-                    assert model.stats().active + model.stats().queued == 1, (
-                        "the session did not wait for the ending"
-                    )
+                    stats = model.stats()
+                    assert (stats.active, stats.queued) == (1, 0), "the session did not wait for the ending"
                     held.open()
                     _, reply = await drain(reuse)
             assert (await drain(doomed))[1].finish_reason == "cancelled"

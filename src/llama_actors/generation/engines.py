@@ -21,6 +21,7 @@ class Engines:
         self._dedicated: dict[int, ContextSettings] = {}
         self._opening: set[int] = set()
         self._open: set[int] = set()
+        self._proven: set[int] = set()
         self._failures: dict[int, str] = {}
         self._to_forget: list[str] = []
         self._numbers = count(SHARED + 1)
@@ -36,6 +37,8 @@ class Engines:
     def detach(self, stopped: ActorStopped | None = None) -> None:
         self.stopped = self.stopped or stopped
         self._link = None
+        for engine in self._opening - self._proven:  # Or its settings might bring down every host in turn.
+            self._failures[engine] = "the model's engine was lost while this session's context was being made"
         self._opening, self._open = set(), set()
         self._changed.notify()
 
@@ -71,12 +74,14 @@ class Engines:
         while engine in self._open or engine in self._opening:
             await self._changed.wait()
         del self._dedicated[engine]
+        self._proven.discard(engine)
         self._failures.pop(engine, None)
 
     def opened(self, engine: int) -> None:
         if engine in self._opening:
             self._opening.remove(engine)
             self._open.add(engine)
+            self._proven.add(engine)
             self._changed.notify()
 
     def closed(self, event: Closed) -> bool:
