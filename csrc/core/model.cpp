@@ -47,24 +47,38 @@ Buffer read_sized(size_t guess, Write write) {
     return buffer;
 }
 
-// Some BPE pre-tokenizers use std::regex, which recurses once for each character of a match and
-// overflows the stack on a long one. So a very long run of one kind of character is cut, far
-// enough from its ends that no special token can lie across the cut.
-std::vector<std::string_view> cut_long_runs(std::string_view text) {
-    constexpr size_t run_characters = 4096;
-    const auto kind = [](unsigned char c) {
-        return c >= 0x80 || std::isalpha(c) ? 0 : c <= ' ' ? 1 : c >= '0' && c <= '9' ? 2 : 3;
-    };
+// Moves a cut back to the start of any special token that lies across it.
+size_t outside_special_tokens(const Model& model, std::string_view text, size_t cut) {
+    constexpr int special = LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED;
+    constexpr size_t longest = 256;
+    for (const Token token : model.tokens_with(special)) {
+        const std::string_view name = llama_vocab_get_text(model.vocabulary(), token);
+        if (name.size() < 2 || name.size() > longest) continue;
+        const size_t from = cut - (name.size() - 1);
+        const size_t at = text.substr(from, 2 * (name.size() - 1)).find(name);
+        if (at != std::string_view::npos) return from + at;
+    }
+    return cut;
+}
+
+// Some BPE pre-tokenizers use std::regex, which recurses once for each character of a match and overflows
+// the stack on a long one. No match runs on from an ASCII letter or digit into white space, so a text is
+// cut wherever it goes on for too long without such a place.
+std::vector<std::string_view> cut_long_runs(const Model& model, std::string_view text) {
+    constexpr size_t most_characters = 4096;
     std::vector<std::string_view> parts;
-    size_t start = 0, cut = 0, run = 0;
+    size_t start = 0, run = 0;
     for (size_t i = 1; i < text.size(); ++i) {
         if ((text[i] & 0xC0) == 0x80) continue;
-        run = kind(text[i]) == kind(text[i - 1]) ? run + 1 : 0;
-        if (run == run_characters) cut = i;
-        if (run == 2 * run_characters) {
+        const auto previous = static_cast<unsigned char>(text[i - 1]);
+        const bool word_ends =
+            previous < 0x80 && std::isalnum(previous) && (text[i] == ' ' || text[i] == '\n');
+        run = word_ends ? 0 : run + 1;
+        if (run == most_characters) {
+            const size_t cut = outside_special_tokens(model, text, i);
             parts.push_back(text.substr(start, cut - start));
-            start = std::exchange(cut, i);
-            run = run_characters;
+            start = cut;
+            run = 0;
         }
     }
     parts.push_back(text.substr(start));
@@ -134,7 +148,7 @@ std::vector<Token> Model::tokenize(std::string_view text, bool special) const {
     require_range("the bytes of a text", std::ssize(text), 0, max_text_bytes);
     const bool uses_regex = llama_vocab_type(vocabulary()) == LLAMA_VOCAB_TYPE_BPE;
     std::vector<Token> tokens;
-    for (const std::string_view part : uses_regex ? cut_long_runs(text) : std::vector{text}) {
+    for (const std::string_view part : uses_regex ? cut_long_runs(*this, text) : std::vector{text}) {
         const auto more = read_sized<std::vector<Token>>(part.size() + 1, [&](Token* out, int size) {
             return llama_tokenize(vocabulary(), part.data(), static_cast<int>(part.size()), out, size, false,
                                   special);

@@ -127,3 +127,15 @@ async def test_a_cache_folder_that_cannot_be_made_is_refused_at_open(dense):
     with pytest.raises(LoadError, match="cache_dir"):
         async with open_tiny(dense, cache_dir=dense / "inside a file"):
             pass
+
+
+async def test_models_that_share_a_folder_share_its_budget_and_its_deletions(dense, files):
+    options = files | {"disk_cache_bytes": 1_000_000}
+    async with open_tiny(dense, **options) as early:
+        await take_turn(open_tiny(dense, **options), words(100))
+        await early.delete_session("alice")
+        await until(lambda: not snapshots(files))
+        async with open_tiny(dense, **options) as late:
+            for seed in range(8):
+                await (early, late)[seed % 2].generate(words(200, seed), max_tokens=1)
+    assert 500_000 < sum(path.stat().st_size for path in snapshots(files)) <= 1_000_000

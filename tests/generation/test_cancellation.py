@@ -174,3 +174,15 @@ async def test_a_full_queue_refuses_at_once_and_a_cancel_makes_room(dense):
                 async with model.stream("d", max_tokens=1) as accepted:
                     held.open()
                     assert isinstance([event async for event in accepted][-1], Done)
+
+
+@pytest.mark.anyio
+async def test_an_abandoned_stream_gives_up_its_place_in_a_full_queue(dense):
+    async with open_tiny(dense, slots=1, max_queue=1) as model:
+        with gate() as held:
+            async with model.stream("a", max_tokens=2):
+                await model.stream("dropped").__aenter__()
+                gc.collect()
+                async with model.stream("c", max_tokens=1) as accepted:
+                    held.open()
+                    assert (await drain(accepted))[1].finish_reason == "length"

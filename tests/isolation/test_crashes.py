@@ -171,3 +171,25 @@ async def test_a_dedicated_context_that_takes_the_worker_down_is_not_tried_again
         error, _ = await gather(outcome(model.session("alice", dedicated=True)), kill_once_it_is_asked())
         assert isinstance(error, LoadError)
         assert (await model.generate("hi", max_tokens=1)).finish_reason == "length"
+
+
+@pytest.mark.parametrize("dedicated", [False, True])
+async def test_a_request_that_crashes_before_its_first_step_is_blamed_too(dense, dedicated):
+    def crash_on_poison(slot, sampling, history, produced):
+        if sampling.seed == 13:
+            raise MemoryError
+
+    async with open_tiny(dense) as model:
+        chat = await model.session("alice", dedicated=dedicated)
+        with before("start_sampling", crash_on_poison):
+            error, reply = await gather(
+                outcome(chat.send("hi", seed=13)), model.generate(words(9), **SAMPLED)
+            )
+    assert (type(error), reply.finish_reason) == (ActorCrashed, "length")
+
+
+async def test_a_workers_load_error_may_quote_a_path_that_is_not_utf8(dense, tmp_path):
+    (path := tmp_path / os.fsdecode(b"caf\xe9.gguf")).write_bytes(dense.read_bytes()[:-2000])
+    with pytest.raises(LoadError, match="truncated"):
+        async with open_tiny(path, isolation="process"):
+            pass

@@ -168,8 +168,14 @@ def test_random_calls_in_any_order_never_abort(request, kind, mtp):
     assert succeeded >= calls.keys() - {"draft", "deduplicate"}
 
 
-def test_a_very_long_word_does_not_overflow_a_regex_pre_tokenizer(tmp_path):
-    path = tiny.write_dense(tmp_path / "regex.gguf", metadata={"tokenizer.ggml.pre": "gpt-4o"})
+@pytest.mark.parametrize("pre_tokenizer", ["gpt-4o", "tekken", "deepseek-v3"])
+def test_a_very_long_match_does_not_overflow_a_regex_pre_tokenizer(tmp_path, pre_tokenizer):
+    path = tiny.write_dense(tmp_path / "regex.gguf", metadata={"tokenizer.ggml.pre": pre_tokenizer})
     vocabulary = _native.Model(bytes(path), vocabulary_only=True)
-    for text in ("x" * 200_000, " " * 200_000, "-" * 8190 + "<|im_end|>"):
-        assert vocabulary.detokenize(vocabulary.tokenize(text, special=True), special=True) == text
+    for unit in ("x", " ", "─-", " \u00a0", "/\n", "é"):
+        assert (
+            vocabulary.detokenize(vocabulary.tokenize(unit * 40_000, special=True), special=True)
+            == unit * 40_000
+        )
+    for length in range(4084, 4099):
+        assert vocabulary.tokenize("-" * length + "<|im_end|>-", special=True)[-2] == 2

@@ -72,3 +72,9 @@ async def test_a_policys_exception_reaches_the_caller_and_crashes_nothing(dense)
         for _ in range(10):
             with pytest.raises(ZeroDivisionError):
                 await chat.send("hi")
+
+
+async def test_a_long_system_prompt_and_a_large_max_tokens_leave_room_for_history(dense):
+    async with open_tiny(dense, context_size=1024) as model:
+        chat = await model.session("alice", system=words(500), messages=long_history(3))
+        assert (await chat.send("hi", max_tokens=512, stop=" ")).trimmed_messages == 0

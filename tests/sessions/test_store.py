@@ -6,7 +6,7 @@ import pytest
 
 from llama_actors import SessionConflict, StoreError
 from llama_actors.sessions import database
-from tests.support.driving import drain, open_tiny
+from tests.support.driving import drain, gather, open_tiny, outcome
 from tests.support.tiny import words
 
 pytestmark = pytest.mark.anyio
@@ -132,3 +132,16 @@ async def test_a_deleted_sessions_text_is_gone_from_the_file(open_stored, store)
         await (await model.session("alice")).send("my secret", max_tokens=2)
         await model.delete_session("alice")
     assert b"my secret" not in store.read_bytes()
+
+
+async def test_turns_in_line_behind_a_locked_store_do_not_each_wait_in_full(open_stored, store, monkeypatch):
+    monkeypatch.setattr(database, "LOCK_PATIENCE_SECONDS", 1)
+    async with open_stored() as model:
+        sessions = [await model.session(name) for name in "abcd"]
+        statements = []
+        model._sessions._store._database._connection.set_trace_callback(statements.append)
+        with closing(sqlite3.connect(store)) as holder:
+            holder.execute("BEGIN IMMEDIATE")
+            errors = await gather(*(outcome(chat.send("hi", max_tokens=1)) for chat in sessions))
+    assert set(map(type, errors)) == {StoreError}
+    assert statements.count("PRAGMA busy_timeout = 1000") < 4

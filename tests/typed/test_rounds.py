@@ -253,3 +253,70 @@ async def test_options_that_cannot_be_honoured_are_refused(dense, options, messa
             await model.generate("go", **options)
         with pytest.raises(ValueError, match="chat template"):
             await model.complete("go", tools=[lamp])
+
+
+async def test_requests_do_not_need_the_applications_worker_threads(model):
+    anyio.to_thread.current_default_thread_limiter().total_tokens = 1
+    options = {
+        "tools": [lamp],
+        "tool_choice": "lamp",
+        "max_tool_rounds": 1,
+        "thinking": False,
+        "choices": ["ok"],
+    }
+    reply = await anyio.to_thread.run_sync(anyio.from_thread.run, lambda: model.generate("go", **options))
+    anyio.to_thread.current_default_thread_limiter().total_tokens = 40
+    assert reply.value == "ok"
+
+
+async def test_a_reader_that_waits_on_its_own_session_is_told_so(model):
+    chat = await model.session("alice")
+    with saying(call("lamp", on=True), "Done."):
+        async with chat.stream("go", tools=[lamp]) as stream:
+            made = await anext(stream)
+            made.arguments["on"] = object()
+            with pytest.raises(RuntimeError, match="its own turn"):
+                await chat.fork("twin")
+            *_, done = [event async for event in stream]
+            done.reply.tool_calls[0].arguments.clear()
+            chat.history[1].tool_calls[0].arguments.clear()
+            twin = await chat.fork("twin")
+    assert (twin.history[1].tool_calls[0].arguments, twin.history[2].content) == ({"on": True}, "lit")
+
+
+@pytest.mark.parametrize("in_session", [False, True])
+async def test_closing_the_model_cancels_a_running_tool(dense, in_session):
+    started, errors = anyio.Event(), []
+
+    async def hang() -> str:
+        started.set()
+        await anyio.sleep_forever()
+
+    async def ask(method):
+        errors.append(await outcome(method("go", tools=[hang])))
+
+    async with anyio.create_task_group() as group, open_tiny(dense, chat_template=HERMES) as model:
+        with saying(call("hang")):
+            group.start_soon(ask, (await model.session("alice")).send if in_session else model.generate)
+            await started.wait()
+    assert isinstance(errors[0], ActorStopped)
+
+
+async def test_a_turn_whose_tool_raises_is_discarded_even_if_cancels_are_kept(model):
+    def broken() -> str:
+        raise KeyError
+
+    chat = await model.session("alice", on_cancel="keep")
+    with saying(call("lamp", on=True), call("broken")), pytest.raises(KeyError):
+        await chat.send("go", tools=[lamp, broken])
+    await chat.rewind(0)
+    assert chat.history == []
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_tool_that_leaks_a_cancellation_is_named(model):
+    async def leaky() -> str:
+        raise anyio.get_cancelled_exc_class()
+
+    with saying(call("leaky")), pytest.raises(RuntimeError, match="leaky"):
+        await model.generate("go", tools=[leaky])

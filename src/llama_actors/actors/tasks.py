@@ -99,3 +99,13 @@ def as_crash(error: BaseException) -> Exception:
     crash = RuntimeError("a cancellation that the supervisor did not ask for escaped from the child")
     crash.__cause__ = error
     return crash
+
+
+async def in_thread(work: Callable[[], Value], limiter: anyio.CapacityLimiter | None = None) -> Value:
+    """Run blocking work, and leave it to finish by itself if cancelled.
+
+    It never waits for anyio's shared limiter, since the application's threads may all be waiting for us.
+    """
+    return await anyio.to_thread.run_sync(
+        work, abandon_on_cancel=True, limiter=limiter or anyio.CapacityLimiter(1)
+    )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 
+from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.shaping import PLAIN, Expectation, Shaping, expect
 from llama_actors.chat.tokenizer import Tokenizer
 from llama_actors.messages import Message, as_dict
@@ -38,11 +39,12 @@ class Prompts:
         self._source = template
         # One at a time keeps requests in the order they were made. Long texts have a line of their own.
         self._short, self._long = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
+        self.grammar_threads = anyio.CapacityLimiter(4)
 
     async def chat(self, messages: Sequence[Message], shaping: Shaping = PLAIN) -> Prompt:
         if not messages:
             raise ValueError("a chat needs at least one message")
-        return await self._in_thread(characters_in(messages), lambda: self._render(messages, shaping))
+        return await self._in_line(characters_in(messages), lambda: self._render(messages, shaping))
 
     async def raw(self, prompt: str | list[int]) -> Prompt:
         tokens = self.tokenizer.with_bos(await self.tokenize(prompt)) if isinstance(prompt, str) else prompt
@@ -56,16 +58,16 @@ class Prompts:
             expect, shaping, None if prompt.tail is None else (self.format, prompt.tail), self.tokenizer
         )
         # A grammar can take seconds to check, so it stays out of the prompts' line.
-        return work() if shaping.is_free else await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+        return work() if shaping.is_free else await in_thread(work, self.grammar_threads)
 
     async def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         tokenizer = self.tokenizer
-        return await self._in_thread(
+        return await self._in_line(
             len(text), lambda: tokenizer.encode(text if special else tokenizer.mask(text))
         )
 
     async def detokenize(self, tokens: list[int], *, special: bool) -> str:
-        return await self._in_thread(len(tokens), lambda: self.tokenizer.decode(tokens, special=special))
+        return await self._in_line(len(tokens), lambda: self.tokenizer.decode(tokens, special=special))
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -109,11 +111,11 @@ class Prompts:
         boundaries = (turn_ends[0], turn_ends[-1]) if turn_ends else (len(tokens) - 1,)
         return Prompt(tokens, boundaries, text[-_TAIL_CHARACTERS:])
 
-    async def _in_thread(self, characters: int, work: Callable[[], Result]) -> Result:
+    async def _in_line(self, characters: int, work: Callable[[], Result]) -> Result:
         if characters > MOST_CHARACTERS:
             raise ValueError(f"the text has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}")
         limiter = self._long if characters > _LONG_CHARACTERS else self._short
-        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
+        return await in_thread(work, limiter)
 
 
 def characters_in(messages: Sequence[Message]) -> int:

@@ -9,10 +9,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeAlias, get_type_hints
 
-import anyio.to_thread
 import msgspec
+from anyio.lowlevel import checkpoint
 
-from llama_actors.actors.tasks import open_bare_task_group
+from llama_actors.actors.tasks import in_thread, open_bare_task_group
 from llama_actors.chat.docstrings import read_docstring
 from llama_actors.chat.schemas import plain_copy
 from llama_actors.chat.shapes import shape_of
@@ -57,6 +57,9 @@ class Toolbox:
             for other in failures[1:]:
                 failures[0].add_note(f"Another call also failed: {other!r}")
             raise failures[0]
+        await checkpoint()
+        for index in set(range(len(calls))) - results.keys():
+            raise RuntimeError(f"the tool {calls[index].name!r} let a cancellation of its own escape")
         return [
             Message("tool", _encodable(results[index]), name=call.name, tool_call_id=call.id)
             for index, call in enumerate(calls)
@@ -68,7 +71,7 @@ class Toolbox:
         result = await self._functions[call.name].call(call.arguments)
         try:
             return result if isinstance(result, str) else _as_json(result)
-        except TypeError as error:
+        except (TypeError, UnicodeEncodeError) as error:
             raise TypeError(
                 f"the tool {call.name!r} returned what cannot be written as JSON: {error}"
             ) from None
@@ -191,7 +194,7 @@ class _Function:
             return await invoke()
         # A thread cannot be stopped, so a cancelled caller leaves it to finish. The list gets a
         # coroutine, which a plain decorator may return, past trio's check.
-        [result] = await anyio.to_thread.run_sync(lambda: [invoke()], abandon_on_cancel=True)
+        [result] = await in_thread(lambda: [invoke()])
         return await result if inspect.isawaitable(result) else result
 
 

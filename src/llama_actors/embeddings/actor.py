@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 from llama_actors.actors import Child, Incarnation
-from llama_actors.actors.tasks import open_bare_task_group
+from llama_actors.actors.tasks import in_thread, open_bare_task_group
 from llama_actors.embeddings.dispatcher import Dispatcher
 from llama_actors.embeddings.handle import Embedder
 from llama_actors.embeddings.host import PoolHostSpec
@@ -29,9 +29,7 @@ from llama_actors.runtime.options import weights_settings
 from llama_actors.runtime.status import Vitals
 from llama_actors.transport import connect
 from llama_actors.transport.link import HostLost, Link
-from llama_actors.transport.watchdog import Watchdog
-
-_HANG_SECONDS = 30
+from llama_actors.transport.watchdog import HANG_SECONDS, Watchdog
 
 
 class PoolActor(Child[Embedder]):
@@ -50,7 +48,7 @@ class PoolActor(Child[Embedder]):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         self._files = await find_files(self._source, self._options, self._show, to_generate=False)
-        self._spec = await anyio.to_thread.run_sync(self._plan, abandon_on_cancel=True)
+        self._spec = await in_thread(self._plan)
         async with open_bare_task_group() as self._readers:  # Of streams' sources.
             yield
             self._readers.cancel_scope.cancel()
@@ -58,7 +56,7 @@ class PoolActor(Child[Embedder]):
     async def run(self, incarnation: Incarnation) -> None:
         self._vitals.restarts = incarnation.number
         link = connect(self._spec, self._options.get("isolation", "thread"))
-        watchdog = Watchdog(link, self._options.get("hang_seconds", _HANG_SECONDS))
+        watchdog = Watchdog(link, self._options.get("hang_seconds", HANG_SECONDS))
         crashed = False
         try:
             async with open_bare_task_group() as group:

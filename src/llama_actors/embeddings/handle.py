@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterable, Iterable
 from typing import Annotated, Unpack
 
-import anyio
 from anyio.abc import TaskGroup
 from msgspec import Meta
 
+from llama_actors.actors.tasks import in_thread
 from llama_actors.embeddings.inputs import check_many, checked_input
 from llama_actors.embeddings.options import EmbedOptions, Overflow
 from llama_actors.embeddings.results import Array, EmbedderStats, Ranked
@@ -58,7 +58,7 @@ class Embedder:
         query = options["query_prefix"] + checked_input("the query", query)
         check_many("documents", documents)
         texts = list(documents)
-        pair = await anyio.to_thread.run_sync(service.framer.pair, query, abandon_on_cancel=True)
+        pair = await in_thread(lambda: service.framer.pair(query))
         prefix = options["document_prefix"]
         call, inputs = await service.submit(texts, options, lambda text: pair(prefix + text))
         await service.wait_or_drop(call)

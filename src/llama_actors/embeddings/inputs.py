@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import anyio
-
+from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.prompts import MOST_CHARACTERS
 from llama_actors.embeddings.results import TextOverflow
 from llama_actors.runtime.loading import ModelFiles
@@ -134,7 +133,7 @@ async def prepare(
     if sum(map(_cost, texts[:_INLINE_CHARACTERS])) < _INLINE_CHARACTERS:
         advance()
     while len(inputs.tokens) < len(texts):
-        await anyio.to_thread.run_sync(advance, abandon_on_cancel=True)
+        await in_thread(advance)
     return inputs
 
 

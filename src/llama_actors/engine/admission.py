@@ -1,5 +1,7 @@
 """Decides which jobs hold a slot."""
 
+from collections.abc import Callable
+
 from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.job import Job
 from llama_actors.engine.tokens import common_length
@@ -17,10 +19,11 @@ class Admission:
     computing the same tokens.
     """
 
-    def __init__(self, slots: int, cache: PrefixCache) -> None:
+    def __init__(self, slots: int, cache: PrefixCache, on_admit: Callable[[int], None]) -> None:
         self.admitted: list[Job] = []
         self._slots = slots
         self._cache = cache
+        self._on_admit = on_admit
         self._waiting = WaitingLine()
 
     def add(self, job: Job) -> None:
@@ -43,6 +46,7 @@ class Admission:
                 break
             self._waiting.admit(job)
             self.admitted.append(job)
+            self._on_admit(job.request.request)
             if self._seat(job):
                 seated.append(job)
         return seated

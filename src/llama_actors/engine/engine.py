@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from llama_actors.engine.backend import Backend, Outcome
 from llama_actors.engine.cache.prefixes import PrefixCache
-from llama_actors.engine.grammar import GrammarError, Matcher
+from llama_actors.engine.grammar import Matcher
 from llama_actors.engine.protocol import Cancel, Event, Forget, Gauges, Output, Report, Sample, Submit
 from llama_actors.engine.scheduler import Scheduler, Step
 from llama_actors.engine.settings import ContextSettings
@@ -30,7 +30,7 @@ class Engine:
         self._number = number
         self._backend = backend
         self._cache = cache
-        self._scheduler = Scheduler(backend, cache, settings)
+        self._scheduler = Scheduler(backend, cache, settings, self._announce)
         self._emit = emit
         self._compile_grammar = compile_grammar
         self._compiling: OrderedDict[int, tuple[Submit, Future[Matcher]]] = OrderedDict()
@@ -101,15 +101,18 @@ class Engine:
             self._halted = True
             self._update_interrupt()
 
+    def _announce(self, request: int) -> None:
+        self._emit(Report(self._number, self.gauges(), admitted=[request]))
+
     def _submit_compiled(self) -> list[Output]:
         """Return the endings of the requests whose grammars are refused."""
         refusals = []
         while self._compiling and next(iter(self._compiling.values()))[1].done():
             _, (request, matcher) = self._compiling.popitem(last=False)
-            try:
+            if error := matcher.exception():
+                refusals.append(Output(request.request, ending="refused", error=str(error) or repr(error)))
+            else:
                 self._scheduler.submit(request, matcher.result())
-            except GrammarError as error:
-                refusals.append(Output(request.request, ending="refused", error=str(error)))
         return refusals
 
     def _run(self, step: Step) -> tuple[Outcome, list[list[Sample]]]:

@@ -107,10 +107,11 @@ class Gauges(Struct, frozen=True, array_like=True):
 
 
 class Report(Frame, frozen=True):
-    """Sent after each step, and before one that starts a request, so that a crash can be traced to it."""
+    """Sent after each step, and before any work for a request, so that a crash can be traced to it."""
 
     engine: int
     gauges: Gauges
+    admitted: list[int] = []
     started: list[tuple[int, int]] = []
     """Requests about to be computed, with how many of their tokens were cached."""
     paused: list[int] = []

@@ -1,5 +1,6 @@
 """Chooses what each step computes, and what is kept of it. No I/O, no clock and no native import."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -51,10 +52,12 @@ class Step:
 class Scheduler:
     """A step is `plan`, `draft`, the backend's run, `apply` and `commit`."""
 
-    def __init__(self, backend: Backend, cache: PrefixCache, settings: ContextSettings) -> None:
+    def __init__(
+        self, backend: Backend, cache: PrefixCache, settings: ContextSettings, on_admit: Callable[[int], None]
+    ) -> None:
         self._backend = backend
         self._cache = cache
-        self._admission = Admission(backend.limits.slots, cache)
+        self._admission = Admission(backend.limits.slots, cache, on_admit)
         self._pacer = Pacer(settings.step_budget_seconds, backend.limits.batch_size)
         self._speculator = Speculator(backend, adaptive=settings.draft_tokens is None)
         self._jobs: dict[int, Job] = {}

@@ -81,7 +81,9 @@ def failure_of(work: Callable[[], None]) -> str | None:
     try:
         work()
     except LoadError as failure:
-        return str(failure)
+        message = str(failure)
     except BaseException as failure:
-        return "".join(traceback.format_exception_only(failure)).strip()
-    return None
+        message = "".join(traceback.format_exception_only(failure)).strip()
+    else:
+        return None
+    return message.encode(errors="backslashreplace").decode()  # A path may hold bytes that are not UTF-8.

@@ -23,17 +23,6 @@ class Call:
     Nothing here blocks the side that produces. The buffer is bounded by the context size.
     """
 
-    __slots__ = (
-        "cancelled",
-        "changed",
-        "ending",
-        "forgets_unread",
-        "interlude",
-        "on_cancel",
-        "read",
-        "unread",
-    )
-
     def __init__(self, *, streaming: bool) -> None:
         self.cancelled = False
         self.on_cancel: Callable[[], None] | None = None
@@ -43,13 +32,18 @@ class Call:
         """Whether a cancel ends the reply at what has been read."""
         self.interlude: Callable[[], Awaitable[None]] | None = None
         """Work that the caller's own task must do before the request can go on."""
+        self.reader: int | None = None
+        """The task that reads this stream, if the request cannot finish unless it does."""
         self.ending: Reply | Exception | None = None
         self.changed = Signal()
+        self._scope: anyio.CancelScope | None = None
 
-    @property
-    def is_being_served_here(self) -> bool:
-        """Whether the running code is something that this call waits for, such as one of its tools."""
-        return self in _being_served.get()
+    def waits_for_this_task(self, *, to_read: bool) -> bool:
+        """Whether the running code is one of this call's tools or, with `to_read`, their reader."""
+        if self.ending is not None:
+            return False
+        reads = to_read and not self.cancelled and self.reader is not None
+        return self in _being_served.get() or (reads and self.reader == anyio.get_current_task().id)
 
     def emit(self, part: Part) -> None:
         if self.unread is not None and not (self.cancelled and self.forgets_unread):
@@ -59,6 +53,8 @@ class Call:
     def end(self, ending: Reply | Exception) -> None:
         if self.ending is None:
             self.ending, self.on_cancel, self.interlude = ending, None, None
+            if self._scope:
+                self._scope.cancel()
             self.changed.notify()
 
     def cancel(self) -> None:
@@ -71,15 +67,16 @@ class Call:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Run code on this call's behalf. Cancelling the call cuts it short."""
+        """Run code on this call's behalf. A cancel or an ending cuts it short."""
         outer = _being_served.set((*_being_served.get(), self))
         try:
             with anyio.CancelScope() as scope:
-                self.on_cancel = scope.cancel
+                self._scope, self.on_cancel = scope, scope.cancel
                 if self.cancelled:
                     scope.cancel()
                 yield
         finally:
+            self._scope = None
             _being_served.reset(outer)
 
     async def advance(self) -> None:

@@ -4,6 +4,7 @@ It has no task of its own. The model actor feeds it events, and tells it when a 
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 from itertools import count
@@ -57,18 +58,20 @@ class Dispatcher:
         self.gauges.pop(report.engine, None)  # So that the latest comes last.
         self.gauges[report.engine] = report.gauges
         self.totals["prefilled_tokens"] += report.prefilled_tokens
+        self.running.update(number for number in report.admitted if number in self.requests)
         self.running.difference_update(report.paused)
         for number, cached_tokens in report.started:
-            if request := self.requests.get(number):
-                self.running.add(number)
-                if request.start(cached_tokens):
-                    self.totals.update(prompt_tokens=request.prompt_tokens, cached_tokens=cached_tokens)
+            if (request := self.requests.get(number)) and request.start(cached_tokens):
+                self.totals.update(prompt_tokens=request.prompt_tokens, cached_tokens=cached_tokens)
         for output in report.outputs:
             if output.request in self.requests:
                 self._take(output)
-        for number in self.running - self.cancelling:
-            if self.requests[number].call.cancelled:  # Its stream was dropped without being closed.
-                self.cancel(number)
+        self.cancel_abandoned(self.running)
+
+    def cancel_abandoned(self, numbers: Iterable[int]) -> None:
+        """A stream that is dropped without being closed only raises its flag."""
+        for number in [number for number in numbers if self.requests[number].call.cancelled]:
+            self.cancel(number)
 
     def resume(self) -> None:
         for number in self._suspects[:1] or list(self.requests):
@@ -89,16 +92,18 @@ class Dispatcher:
     def blame(self, crash: Exception, incarnation: int, engine: int | None = None) -> int:
         """Give strikes for a crash. Return how many restarts were due to a request that now fails."""
         refunded: set[int] = set()
-        for number, request in self._on(engine):
-            if number not in self.running:
-                continue
+        # Whatever a dedicated engine was doing, it was doing for its one request.
+        present = [
+            (number, request) for number, request in self._on(engine) if engine or number in self.running
+        ]
+        for number, request in present:
             request.crashes.add(incarnation)
             request.strikes += not request.progressed
-            if request.strikes > _STRIKES_TO_RUN_ALONE:
+            if request.strikes > _STRIKES_TO_RUN_ALONE and len(present) == 1:
                 refunded |= request.crashes
                 message = f"this request crashes the model, even when it runs alone: {crash}"
                 self._end(number, caused_by(crash, ActorCrashed(message)))
-            elif request.strikes == _STRIKES_TO_RUN_ALONE and engine is None:
+            elif request.strikes >= _STRIKES_TO_RUN_ALONE and not engine and number not in self._suspects:
                 self._suspects.append(number)
         for request in self.requests.values():
             request.crashes -= refunded

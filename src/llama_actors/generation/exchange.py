@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import anyio
 
 from llama_actors.actors.failures import afresh
-from llama_actors.actors.tasks import Signal
+from llama_actors.actors.tasks import Signal, in_thread
 from llama_actors.chat.constraints import Constraint
 from llama_actors.chat.prompts import Prompt
 from llama_actors.chat.shaping import Shaping
@@ -118,6 +118,11 @@ class Exchange:
             try:
                 with call.serving():
                     results.extend(await toolbox.run(calls))
+            except Exception:
+                call.forgets_unread = (
+                    False  # A failed turn is not a cancelled one, and nothing of it is kept.
+                )
+                raise
             finally:
                 if not results:
                     call.cancel()
@@ -136,12 +141,18 @@ class Exchange:
         constraint = self._constraint
         if last.tool_calls or not (constraint or self._shaping.forces_call):
             return None
+        if last.finish_reason == "length" and last.reasoning and not last.text:
+            raise InvalidOutput(
+                "the output was cut short during reasoning; raise max_tokens, or set thinking=False"
+            )
         if last.finish_reason == "length":
             raise InvalidOutput(f"the output was cut short by max_tokens or context_size: {last.text!r}")
         if constraint is None or self._shaping.forces_call:
             raise InvalidOutput(f"the output is not a complete tool call: {last.text!r}")
         try:
-            return await anyio.to_thread.run_sync(constraint.parse, last.text, abandon_on_cancel=True)
+            return await in_thread(
+                partial(constraint.parse, last.text), self._service.prompts.grammar_threads
+            )
         except InvalidOutput:
             if self._options.stop and not constraint.is_json:
                 return None  # The caller's own stop string ended the text early.

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 
 from llama_actors.chat.prompts import Prompt
 from llama_actors.chat.shaping import Expectation
@@ -106,7 +107,9 @@ class Request:
                 case Reasoning(text):
                     self._reasoning.append(text)
                 case ToolCall():
-                    self._calls.append(part)
+                    self._calls.append(
+                        deepcopy(part)
+                    )  # The reader may change the arguments that it is given.
             self.call.emit(part)
 
     def _reply(self, finish_reason: FinishReason) -> Reply:

@@ -57,8 +57,7 @@ class Service:
         Only a call's first round can be refused: by the second, its tools have run.
         """
         self.check_usable()
-        load = self._preparing + len(self.dispatcher.requests) - len(self.dispatcher.cancelling)
-        if first and self._max_queue is not None and load >= self.limits.slots + self._max_queue:
+        if first and self._is_full():
             raise Overloaded(
                 f"all {self.limits.slots} slots are taken and the queue is full (max_queue={self._max_queue})"
             )
@@ -67,6 +66,14 @@ class Service:
             yield
         finally:
             self._preparing -= 1
+
+    def _is_full(self) -> bool:
+        if self._max_queue is None:
+            return False
+        dispatcher, places = self.dispatcher, self.limits.slots + self._max_queue - self._preparing
+        if len(dispatcher.requests) >= places:
+            dispatcher.cancel_abandoned(dispatcher.requests)
+        return len(dispatcher.requests) - len(dispatcher.cancelling) >= places
 
     def submit(
         self,

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Self, TypeAlias
 
+from anyio import get_current_task
 from anyio.lowlevel import checkpoint
 
 from llama_actors.generation.call import Call
@@ -16,7 +17,7 @@ class Stream:
     """Gives events and then `Done`, or raises. Leaving its `async with` block cancels it.
 
     The block holds no cancel scope or task group, so it is safe to `yield` inside it. Tools run while the
-    next event is awaited.
+    next event is awaited, so a timeout that cuts that wait short while one runs cancels the request.
     """
 
     def __init__(self, start: Start) -> None:
@@ -50,6 +51,8 @@ class Stream:
         call = self._call
         if self._start:
             await self.__aenter__()
+        if call.reader is not None:
+            call.reader = get_current_task().id
         if call.unread or call.ending:
             await checkpoint()
         while not self._finished:

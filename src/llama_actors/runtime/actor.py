@@ -29,11 +29,10 @@ from llama_actors.runtime.status import Vitals, describe
 from llama_actors.sessions.registry import Sessions, open_sessions
 from llama_actors.transport import connect
 from llama_actors.transport.link import HostLost, Link
-from llama_actors.transport.watchdog import Watchdog
+from llama_actors.transport.watchdog import HANG_SECONDS, Watchdog
 
 log = Logger("llama_actors.model")
 
-_HANG_SECONDS = 30
 MAX_RESTARTS = 5
 PERIOD_SECONDS = 60
 
@@ -86,7 +85,7 @@ class ModelActor(Child[Model]):
             service.dispatcher.fail(reason)
 
     async def _live(self, link: Link, files: ModelFiles, incarnation: Incarnation) -> None:
-        watchdog = Watchdog(link, self._options.get("hang_seconds", _HANG_SECONDS))
+        watchdog = Watchdog(link, self._options.get("hang_seconds", HANG_SECONDS))
         service = None
         try:
             async with open_bare_task_group() as group:

@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 from llama_actors import _native
-from llama_actors.actors.tasks import open_bare_task_group
+from llama_actors.actors.tasks import in_thread, open_bare_task_group
 from llama_actors.chat.tokenizer import Tokenizer
 from llama_actors.engine.llama_files import load_vocabulary
 from llama_actors.errors import LoadError
@@ -76,7 +76,7 @@ async def find_files(
     async with open_bare_task_group() as group:
         group.start_soon(keep_passing_on)
         try:
-            files = await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+            files = await in_thread(work)
         finally:
             abandoned.set()
             group.cancel_scope.cancel()

@@ -10,6 +10,7 @@ from llama_actors.actors import Child, Incarnation, Mailbox
 from llama_actors.actors.failures import afresh, caused_by
 from llama_actors.engine.settings import ContextSettings
 from llama_actors.errors import ActorCrashed, ActorStopped, SessionConflict, StoreError
+from llama_actors.generation.call import Call
 from llama_actors.generation.engines import SHARED
 from llama_actors.generation.service import Service
 from llama_actors.replies import Reply
@@ -45,7 +46,7 @@ class SessionActor(Child[Any]):
         self._store = store
         self._on_gone = on_gone
         self._mailbox = Mailbox[TurnErrand | Edit](_MAILBOX_SIZE)
-        self._errand: TurnErrand | Edit | None = None
+        self._turns: list[Call] = []
         self._stopped: ActorStopped | None = None
 
     def build(self) -> "SessionActor":
@@ -53,11 +54,15 @@ class SessionActor(Child[Any]):
 
     async def post(self, errand: TurnErrand | Edit) -> None:
         self.service.check_usable()
-        if isinstance(self._errand, TurnErrand) and self._errand.call.is_being_served_here:
+        # Opening a second stream waits for nothing, so its reader is free to do that.
+        opens_stream = isinstance(errand, TurnErrand) and errand.call.unread is not None
+        if any(call.waits_for_this_task(to_read=not opens_stream) for call in self._turns):
             raise RuntimeError(
                 f"session {self.name!r} was used from inside its own turn, which would wait for ever"
             )
         await self._mailbox.put(errand)
+        if isinstance(errand, TurnErrand):
+            self._turns.append(errand.call)
 
     async def post_turn(self, errand: TurnErrand) -> None:
         def withdraw() -> None:
@@ -133,10 +138,10 @@ class SessionActor(Child[Any]):
 
     async def _do(self, errand: TurnErrand | Edit) -> bool:
         """Return whether to go on."""
-        self._errand = errand
         try:
             if isinstance(errand, TurnErrand):
                 errand.call.end(await take_turn(self, errand))
+                self._turns = [call for call in self._turns if call.ending is None]
                 return True
             try:
                 await errand.work() if errand.work else None
@@ -149,5 +154,3 @@ class SessionActor(Child[Any]):
             crashed = caused_by(error, ActorCrashed(f"session {self.name!r} crashed: {error!r}"))
             errand.fail(afresh(self._stopped) if self._stopped else crashed)
             raise
-        finally:
-            self._errand = None

@@ -1,8 +1,10 @@
 """The store's SQLite file: opening it, its schema, and what its errors mean."""
 
+import math
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,6 +52,7 @@ class Database:
         self.name = path or "in memory"
         self._path = path
         self._lock = threading.Lock()
+        self._gave_up_at = -math.inf
         self._connection: sqlite3.Connection | None = None
 
     def open(self) -> None:
@@ -85,10 +88,17 @@ class Database:
                 self._connection.close()
 
     @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
+    def transaction(self, *, write: bool, asked_at: float = math.inf) -> Iterator[sqlite3.Connection]:
         assert self._connection
         with self._lock, self._explained(), self._connection as connection:
-            connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            # Whoever was already in line when the lock last outlasted our patience has waited as long.
+            patience_seconds = 0 if asked_at < self._gave_up_at else LOCK_PATIENCE_SECONDS
+            connection.execute(f"PRAGMA busy_timeout = {int(patience_seconds * 1000)}")
+            try:
+                connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            except sqlite3.OperationalError:
+                self._gave_up_at = time.monotonic() if patience_seconds else self._gave_up_at
+                raise
             yield connection
 
     def _is_new(self, connection: sqlite3.Connection) -> bool:

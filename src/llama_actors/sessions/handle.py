@@ -1,8 +1,10 @@
 """What an application holds of a session."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
+from anyio import get_current_task
 from msgspec import Meta
 
 from llama_actors.generation.call import Call
@@ -35,7 +37,10 @@ class Session:
     @property
     def history(self) -> list[Message]:
         """A copy of the system prompt, if there is one, and of every finished turn."""
-        return self._actor.transcript.messages()
+        return [
+            deepcopy(message) if message.tool_calls else message
+            for message in self._actor.transcript.messages()
+        ]
 
     async def send(
         self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
@@ -59,7 +64,7 @@ class Session:
         await self._actor.edit(Edit(work))
 
     async def fork(self, name: str) -> "Session":
-        """Open a new session with this one's history and options. It reuses this one's cached state."""
+        """Open a new session with this one's history and options. Unless dedicated, it reuses its cache."""
         return await self._sessions.fork(self._actor, name)
 
     def export(self) -> str:
@@ -88,6 +93,8 @@ class Session:
 
         async def start(call: Call) -> None:
             call.forgets_unread = keep
+            if call.unread is not None and (toolbox := options.shaping.toolbox) and toolbox.runs:
+                call.reader = get_current_task().id
             await actor.post_turn(TurnErrand(call, messages, options))
 
         return start

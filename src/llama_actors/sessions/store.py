@@ -2,6 +2,7 @@
 
 import secrets
 import sqlite3
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -93,8 +94,10 @@ class Store:
         return await self._run(write, write=True)
 
     async def _run(self, work: Callable[[sqlite3.Connection], Result], *, write: bool = False) -> Result:
+        asked_at = time.monotonic()
+
         def in_transaction() -> Result:
-            with self._database.transaction(write=write) as db:
+            with self._database.transaction(write=write, asked_at=asked_at) as db:
                 return work(db)
 
         return await anyio.to_thread.run_sync(in_transaction, limiter=self._limiter)

@@ -1,5 +1,6 @@
 """One turn of a session: make the prompt, generate, and commit whole or not at all."""
 
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -59,7 +60,7 @@ async def take_turn(session: "SessionActor", errand: TurnErrand) -> Reply | Exce
         log.info("history trimmed", session=transcript.id, trimmed_messages=window.trimmed_messages)
     try:
         await session.revise(
-            add=[(*errand.messages, *reply.messages)], window=(window.first_turn, context_size)
+            add=[(*errand.messages, *deepcopy(reply.messages))], window=(window.first_turn, context_size)
         )
     except StoreError as error:
         error.reply = reply

@@ -63,7 +63,12 @@ async def _trim(
 
     first_turn = min(transcript.window[0], count) if transcript.window[1] == context_size else 0
     if (prompt := await attempt(first_turn, limit)) is None:
-        prompt = await render(transcript.messages(count) + new)
+        bare = await render(transcript.messages(count) + new)
+        # Beside a long system prompt, the reply may not claim all the room that is left.
+        if (roomier := (len(bare.tokens) + context_size) // 2) > limit:
+            prompt, limit = await attempt(first_turn, roomier), roomier
+    if prompt is None:
+        prompt = bare
         too_early, first_turn = first_turn, count
         halfway = (len(prompt.tokens) + limit) // 2
         while first_turn - too_early > 1:

@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 
+from llama_actors.actors.tasks import in_thread
 from llama_actors.engine.hosting import Host, HostSpec
 
 _open_hosts: set[Host] = set()
@@ -54,8 +55,7 @@ class ThreadLink:
 
     async def close(self, *, kill: bool) -> None:
         self._host.stop()
-        # A limiter of its own, since the application may have every shared worker thread waiting on us.
-        await anyio.to_thread.run_sync(self._join, limiter=anyio.CapacityLimiter(1))
+        await in_thread(self._join)
 
     def _join(self) -> None:
         self._host.join()

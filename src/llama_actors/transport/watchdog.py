@@ -5,6 +5,7 @@ import anyio
 from llama_actors.engine.protocol import Ping, Pong
 from llama_actors.transport.link import HostLost, Link
 
+HANG_SECONDS = 30
 TICKS = 10
 
 

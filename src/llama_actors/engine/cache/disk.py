@@ -20,6 +20,7 @@ from llama_actors.errors import LoadError
 
 _MOST_UNWRITTEN_BYTES = 1 << 29
 _ABANDONED_AFTER_SECONDS = 600
+_SCAN_SECONDS = 2
 _NAME_PATTERN = f"{'[0-9a-f]' * 16}-{'[0-9a-f]' * 16}"
 
 
@@ -32,7 +33,10 @@ class SnapshotFile(Saved):
 
 
 class SnapshotFolder:
-    """Other models' snapshots in the folder never match, but they count towards its budget."""
+    """Other models' snapshots in the folder never match, but they count towards its budget.
+
+    Other processes may use the folder too, so it is scanned again for their files now and then.
+    """
 
     def __init__(self, path: Path, budget_bytes: int, log: Callable[[Logged], None]) -> None:
         self._path = path
@@ -42,7 +46,8 @@ class SnapshotFolder:
         self._shelf = Shelf[SnapshotFile]()
         self._unwritten_bytes = 0
         self._chores = Chores("snapshots")
-        self._indexed = False
+        self._scanned_at: float | None = None
+        self._known: dict[str, SnapshotFile] = {}  # The files that were there at the last look.
 
     @property
     def size(self) -> int:
@@ -50,16 +55,17 @@ class SnapshotFolder:
 
     def open(self) -> None:
         with self._lock:
-            if not self._indexed:
+            if self._scanned_at is None:
                 try:
                     self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 except OSError as error:
                     raise LoadError(f"cannot use {self._path} as cache_dir: {error.strerror}") from None
-                self._index()
-                self._indexed = True
+                self._scan()
 
     def close(self) -> None:
         self._chores.finish()
+        if self._scanned_at is not None:
+            self._scan()
 
     def near(self, fingerprint: str, scope: str, tokens: Tokens) -> list[SnapshotFile]:
         with self._lock:
@@ -85,25 +91,41 @@ class SnapshotFolder:
     def forget(self, owner: str) -> None:
         with self._lock:
             self._delete(self._shelf.remove_owner(owner))
+            self._chores.add(partial(self._scan, forgetting=owner))
 
-    def _index(self) -> None:
-        found = []
+    def _scan(self, forgetting: str | None = None) -> None:
+        self._scanned_at = time.monotonic()
         for path in self._path.glob(f"{_NAME_PATTERN}.part"):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                     path.unlink()
-        for path in self._path.glob(f"{_NAME_PATTERN}.kv"):
-            try:
-                with path.open("rb") as file:
-                    header = read_header(file)
-                    if not path.name.startswith(header.key[:16]):
-                        raise DamagedSnapshot("it is from another model")
-                    found.append((os.fstat(file.fileno()).st_mtime, SnapshotFile(path, header)))
-            except (OSError, DamagedSnapshot) as error:
-                self._discard(path, error)
-        for _, entry in sorted(found, key=lambda pair: pair[0]):
-            self._delete(self._shelf.add(entry))
-        self._delete(self._shelf.shrink(self._budget_bytes))
+        names = {path.name for path in self._path.glob(f"{_NAME_PATTERN}.kv")}
+        vanished = [self._known.pop(name) for name in self._known.keys() - names]
+        found = sorted(filter(None, map(self._inspect, names - self._known.keys())), key=lambda pair: pair[0])
+        with self._lock:
+            for entry in filter(self._shelf.__contains__, vanished):
+                self._shelf.remove(entry)
+            unwanted = []
+            for _, entry in found:
+                self._known[entry.path.name] = entry
+                unwanted += self._shelf.add(entry)
+            unwanted += self._shelf.remove_owner(forgetting) if forgetting else []
+            unwanted += self._shelf.shrink(self._budget_bytes)
+        for entry in unwanted:
+            _unlink(entry.path)
+
+    def _inspect(self, name: str) -> tuple[float, SnapshotFile] | None:
+        """When a file was last used, and what it holds."""
+        path = self._path / name
+        try:
+            with path.open("rb") as file:
+                header = read_header(file)
+                if not name.startswith(header.key[:16]):
+                    raise DamagedSnapshot("it is from another model")
+                return os.fstat(file.fileno()).st_mtime, SnapshotFile(path, header)
+        except (OSError, DamagedSnapshot) as error:
+            self._discard(path, error)
+            return None
 
     def _write(self, entry: SnapshotFile, header: Header, snapshot: Snapshot) -> None:
         # No fsync: a file that a power cut spoils fails its checksum, and is only a cache.
@@ -112,11 +134,17 @@ class SnapshotFolder:
             with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.writelines(encode(header, snapshot))
             unfinished.rename(entry.path)
+            self._known[entry.path.name] = entry
         except OSError as error:
             self._discard(unfinished, error, entry)
         with self._lock:
             self._unwritten_bytes -= entry.size
             self._lock.notify_all()
+            wanted = entry in self._shelf
+        if not wanted:  # A scan let it go before it was written.
+            _unlink(entry.path)
+        if time.monotonic() - (self._scanned_at or 0) > _SCAN_SECONDS:
+            self._scan()
 
     def _read(self, entry: SnapshotFile, scope: str) -> Snapshot | None:
         try:
