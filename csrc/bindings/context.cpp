@@ -97,6 +97,7 @@ void bind_context(py::module_& module) {
                  }),
              "model"_a, "parameters"_a, "head"_a = nullptr)
         .def_property_readonly("rewindable", &Context::rewindable)
+        .def_property_readonly("recurrent", &Context::recurrent)
         .def_property_readonly("max_drafts", &Context::max_drafts)
         .def_property_readonly("fingerprint", &Context::fingerprint)
         .def_property_readonly("pulse", &Context::pulse)

@@ -40,6 +40,7 @@ public:
 
     // Whether a sequence can be cut back to any length, without a checkpoint.
     bool rewindable() const { return !has_partial_memory_ && !head_; }
+    bool recurrent() const { return recurrent_; }
     int max_drafts() const { return max_drafts_; }
     uint64_t fingerprint() const { return fingerprint_; }
 
@@ -67,6 +68,8 @@ private:
     struct Call;
 
     void require_distinct(const std::vector<int>& sequences) const;
+    Outcome decode(const std::vector<Entry>& entries, const std::vector<size_t>& chosen, int padded_length,
+                   std::vector<std::vector<Sample>>& results);
     std::vector<Sample> sample(const Entry& entry, int end_row);
     void settle();
     void clear(int sequence);
@@ -83,6 +86,7 @@ private:
     std::vector<llama_token_data> candidates_;
     std::vector<int> lengths_;
     std::vector<Span> uncommitted_;
+    bool recurrent_;
     bool has_partial_memory_;
     int max_drafts_;
     uint64_t fingerprint_;

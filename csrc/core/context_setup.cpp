@@ -108,9 +108,9 @@ Context::Context(std::shared_ptr<Model> model, const ContextParameters& paramete
     }
     if (head) head_.emplace(head, *target_, native);
 
-    const bool recurrent = llama_model_is_recurrent(weights) || llama_model_is_hybrid(weights);
-    has_partial_memory_ = recurrent || llama_model_n_swa(weights) > 0;
-    max_drafts_ = recurrent ? static_cast<int>(llama_n_rs_seq(target_->get())) : parameters.draft_tokens;
+    recurrent_ = llama_model_is_recurrent(weights) || llama_model_is_hybrid(weights);
+    has_partial_memory_ = recurrent_ || llama_model_n_swa(weights) > 0;
+    max_drafts_ = recurrent_ ? static_cast<int>(llama_n_rs_seq(target_->get())) : parameters.draft_tokens;
     fingerprint_ = hash(layout(*model, parameters) + (head ? layout(*head, parameters) : ""));
     samplers_.resize(parameters.sequences);
     lengths_.resize(parameters.sequences);

@@ -58,30 +58,60 @@ std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vec
     }
     require_range("the tokens in a batch", rows, 1, llama_n_batch(target_->get()));
 
-    std::vector<Span> spans;
+    // llama.cpp cuts a recurrent model's batch into micro-batches of equal lengths, and a later one may move
+    // an earlier one's state without its roll-back snapshots. Taking drafts back then fails, or silently
+    // restores another sequence's state. So drafts go last, padded to fit one micro-batch.
+    std::vector<size_t> first, last;
+    for (size_t i = 0; i < entries.size(); ++i)
+        (recurrent_ && entries[i].samples > 1 ? last : first).push_back(i);
+    int padded_length = 0;
+    for (const size_t i : last) {
+        require(entries[i].samples == std::ssize(entries[i].tokens),
+                "on a recurrent model, only one token may precede drafts");
+        padded_length = std::max(padded_length, entries[i].samples);
+    }
+    require_range("the padded drafts in a batch", padded_length * std::ssize(last), 0,
+                  llama_n_batch(target_->get()));
+
+    std::vector<std::vector<Sample>> results(entries.size());
+    Outcome outcome = first.empty() ? Outcome::done : decode(entries, first, 0, results);
+    if (outcome == Outcome::done && !last.empty()) {
+        settle();
+        outcome = decode(entries, last, padded_length, results);
+        if (outcome == Outcome::full && !first.empty())
+            throw NativeError("the cache has no room for the drafts");
+    }
+    if (outcome == Outcome::done) return {outcome, std::move(results)};
+    if (outcome == Outcome::interrupted) {
+        for (const Entry& entry : entries)
+            rewindable() ? target_->trim(entry.sequence, lengths_[entry.sequence]) : clear(entry.sequence);
+    }
+    return {outcome, {}};
+}
+
+Outcome Context::decode(const std::vector<Entry>& entries, const std::vector<size_t>& chosen,
+                        int padded_length, std::vector<std::vector<Sample>>& results) {
+    std::vector<Span> spans(entries.size());
     target_->begin_batch();
     int row = 0;
-    for (const auto& [sequence, tokens, samples, masks] : entries) {
-        spans.push_back({sequence, lengths_[sequence], row, tokens});
-        const int count = static_cast<int>(tokens.size());
-        for (int i = 0; i < count; ++i, ++row)
-            target_->add(sequence, lengths_[sequence] + i, tokens[i], i >= count - samples);
-    }
-
-    const Outcome outcome = target_->decode(&interrupted_);
-    std::vector<std::vector<Sample>> results;
-    if (outcome == Outcome::done) {
-        uncommitted_ = std::move(spans);
-        for (const Entry& entry : entries) lengths_[entry.sequence] += static_cast<int>(entry.tokens.size());
-        for (size_t i = 0; i < entries.size(); ++i) {
-            results.push_back(
-                sample(entries[i], uncommitted_[i].row + static_cast<int>(entries[i].tokens.size())));
+    for (const size_t index : chosen) {
+        const auto& [sequence, tokens, samples, masks] = entries[index];
+        const int count = static_cast<int>(tokens.size()), padding = std::max(padded_length - count, 0);
+        spans[index] = {sequence, lengths_[sequence], row, tokens, std::max(samples - 1, 0), padding};
+        for (int i = 0; i < count + padding; ++i, ++row) {
+            const bool output = i >= count - samples && i < count;
+            target_->add(sequence, lengths_[sequence] + i, tokens[std::min(i, count - 1)], output);
         }
-    } else if (outcome == Outcome::interrupted) {
-        for (const Span& span : spans)
-            rewindable() ? target_->trim(span.sequence, span.position) : clear(span.sequence);
     }
-    return {outcome, std::move(results)};
+    const Outcome outcome = target_->decode(&interrupted_);
+    if (outcome != Outcome::done) return outcome;
+    uncommitted_ = std::move(spans);
+    for (const size_t index : chosen) {
+        const int count = static_cast<int>(entries[index].tokens.size());
+        lengths_[entries[index].sequence] += count;
+        results[index] = sample(entries[index], uncommitted_[index].row + count);
+    }
+    return outcome;
 }
 
 std::vector<Sample> Context::sample(const Entry& entry, int end_row) {
@@ -99,13 +129,11 @@ void Context::commit(const std::vector<int>& dropped) {
     const Exclusive exclusive(entered_);
     require(dropped.size() == uncommitted_.size(), "commit takes one count for each entry of the last run");
     for (size_t i = 0; i < dropped.size(); ++i) {
-        require_range("the drafts to drop", dropped[i], 0,
-                      std::min<int64_t>(std::ssize(uncommitted_[i].tokens) - 1, max_drafts_));
+        require_range("the drafts to drop", dropped[i], 0, uncommitted_[i].drafts);
     }
     for (size_t i = 0; i < dropped.size(); ++i) {
         Span& span = uncommitted_[i];
-        if (dropped[i] == 0) continue;
-        target_->trim(span.sequence, lengths_[span.sequence] - dropped[i]);
+        span.excess += dropped[i];
         lengths_[span.sequence] -= dropped[i];
         span.tokens.resize(span.tokens.size() - dropped[i]);
     }
@@ -114,6 +142,9 @@ void Context::commit(const std::vector<int>& dropped) {
 
 void Context::settle() {
     const std::vector<Span> spans = std::exchange(uncommitted_, {});
+    for (const Span& span : spans) {
+        if (span.excess) target_->trim(span.sequence, lengths_[span.sequence]);
+    }
     if (head_) head_->follow(*target_, spans);
 }
 

@@ -10,10 +10,12 @@ namespace llama_actors {
 
 // Tokens that the target has just decoded and kept, and where they were in its batch.
 struct Span {
-    int sequence;
-    int position;
-    int row;
+    int sequence = 0;
+    int position = 0;
+    int row = 0;
     std::vector<Token> tokens;
+    int drafts = 0;
+    int excess = 0;  // Rows after the tokens, which have yet to be taken back.
 };
 
 struct DraftRequest {

@@ -23,6 +23,7 @@ class Simulation:
             "batch_size": rng.choice([24, 64]),
             "ram_cache_bytes": rng.choice([0, 1500, 10**6]),
             "rewindable": drafter != "mtp" and rng.random() < 0.6,
+            "pads_drafts": rng.random() < 0.5,
             "drafter": drafter,
             "draft_tokens": 3 if drafter else 0,
         }

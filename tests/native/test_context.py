@@ -179,3 +179,47 @@ def test_a_very_long_match_does_not_overflow_a_regex_pre_tokenizer(tmp_path, pre
         )
     for length in range(4084, 4099):
         assert vocabulary.tokenize("-" * length + "<|im_end|>-", special=True)[-2] == 2
+
+
+@pytest.mark.parametrize(("kind", "mtp"), [("sliding_window", False), ("hybrid", False), ("hybrid", True)])
+def test_logits_equal_a_fresh_runs_after_any_mix_of_drafts_chunks_and_copies(request, kind, mtp):
+    """Drafts of unequal lengths beside prompt chunks are what llama.cpp alone rolls back wrongly."""
+    rng, path = random.Random(0), request.getfixturevalue(kind)
+    exact = {"key_type": "f32", "value_type": "f32", "cache_size": 1024}
+    context, reference = make_context(path, mtp=mtp, sequences=5, **exact), make_context(path, **exact)
+    held, checkpoints = [[] for _ in range(5)], [{} for _ in range(5)]
+    for each, sequence in [(reference, 0), *((context, sequence) for sequence in range(5))]:
+        each.start_sampling(sequence, _native.SamplerParameters(logprobs=0), [], 0)
+
+    def step():
+        lengths = {
+            sequence: rng.choice([1, 2, 3, 4, 9]) for sequence in rng.sample(range(5), rng.randint(1, 5))
+        }
+        entries = [
+            (sequence, rng.choices(range(800, 1700), k=n), n if n <= 4 else 1)
+            for sequence, n in lengths.items()
+        ]
+        _, results = context.run(entries)
+        context.commit(dropped := [rng.randrange(samples) for _, _, samples in entries])
+        for (sequence, tokens, samples), result, count in zip(entries, results, dropped, strict=True):
+            reference.rewind(0, 0)
+            ((expected,),) = reference.run([(0, held[sequence] + tokens[: len(tokens) - samples + 1], 1)])[1]
+            assert result[0][1] == pytest.approx(expected[1], abs=2e-3)
+            held[sequence] += tokens[: len(tokens) - count]
+
+    for action in rng.choices(
+        ["step", "checkpoint", "rewind", "copy", "restore"], weights=[5, 1, 1, 1, 1], k=400
+    ):
+        one, other = rng.sample(range(5), 2)
+        if action == "step":
+            step()
+        elif action == "checkpoint" and held[one]:
+            checkpoints[one][len(held[one])] = context.checkpoint(one)
+        elif action == "rewind":
+            length = rng.choice([0, *checkpoints[one]])
+            context.rewind(one, length, checkpoints[one].get(length))
+            del held[one][length:]
+            checkpoints[one] = {at: state for at, state in checkpoints[one].items() if at <= length}
+        elif action in ("copy", "restore") and held[one]:
+            context.copy(one, other) if action == "copy" else context.restore(other, context.save(one))
+            held[other], checkpoints[other] = held[one].copy(), checkpoints[one].copy()

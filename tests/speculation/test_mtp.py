@@ -47,9 +47,13 @@ async def test_greedy_text_equals_plain_text(hybrid, trunk, sidecar, count, setu
     assert 0.3 < acceptance < 1
 
 
-async def test_the_head_is_fed_the_right_hidden_rows(hybrid):
-    _, acceptance = await replies(hybrid, 8, GREEDY | {"max_tokens": 200}, speculation=MTP())
-    assert acceptance > 0.75
+async def test_the_head_is_fed_the_right_hidden_rows(hybrid, tmp_path):
+    """A head that is given no hidden rows at all shows what wiring them wrongly would cost."""
+    deaf = tiny.write_hybrid(tmp_path / "deaf.gguf", hidden_gain=0)
+    (_, acceptance), (_, without_rows) = [
+        await replies(path, 8, GREEDY | {"max_tokens": 200}, speculation=MTP()) for path in (hybrid, deaf)
+    ]
+    assert acceptance > 0.75 > 0.1 > without_rows
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,9 @@ class ScriptedBackend:
 
     def run(self, entries, masks):
         rows = sum(len(tokens) for _, tokens, _ in entries)
+        if self.limits.pads_drafts:
+            drafting = [samples for _, _, samples in entries if samples > 1]
+            rows += max(drafting, default=0) * len(drafting) - sum(drafting)
         assert 0 < rows <= self.limits.batch_size
         assert len({slot for slot, _, _ in entries}) == len(entries)
         assert self.cells_used + rows <= self.limits.cache_size

@@ -4,7 +4,7 @@ Their text is gibberish, but it is exact: everything is F32, and the likeliest t
 margin. The vocabulary is ChatML's markers, the 256 bytes and some invented words. Those words stand on
 rings, and the output layer favours the next word on a ring. The layers in between push a model off
 its ring now and then, for reasons that depend on the whole context, so stale or missing state shows
-in the text. The MTP head keeps to the ring, and needs the trunk's hidden state to do so reliably.
+in the text. The MTP head keeps to the ring, and finds its place there from the trunk's hidden row alone.
 """
 
 import itertools
@@ -143,7 +143,9 @@ def write_sliding_window(path: Path, seed=1):
     return path
 
 
-def write_hybrid(path: Path, seed=1, *, trunk=True, head=True, architecture="qwen35", **options):
+def write_hybrid(
+    path: Path, seed=1, *, trunk=True, head=True, hidden_gain=1, architecture="qwen35", **options
+):
     """Three recurrent layers, one of attention, and an MTP head."""
     state, key_heads, value_heads = 32, 2, 4
     channels, inner = state * (2 * key_heads + value_heads), state * value_heads
@@ -178,8 +180,12 @@ def write_hybrid(path: Path, seed=1, *, trunk=True, head=True, architecture="qwe
     for layer in range(4):
         tensors = norms | model.feed_forward(1) | (recurrent() if layer < 3 else attention(2))
         model.add(f"blk.{layer}.", tensors if trunk else {})
-    # The token's embedding and the hidden row moved on one place both point at the same next word.
-    mixer = {"nextn.eh_proj": np.hstack([np.eye(width), np.roll(np.eye(width), 1, axis=0)])}
+    # The hidden row points at the token that was sampled from it, so moved on one place, at the next.
+    mixer = {
+        "nextn.eh_proj": np.hstack(
+            [np.zeros((width, width)), hidden_gain * np.roll(np.eye(width), 1, axis=0)]
+        )
+    }
     nextn = mixer | model.norms("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm")
     model.add("blk.4.", norms | model.feed_forward(0.05) | attention(0.1) | nextn if head else {})
     model.finish()

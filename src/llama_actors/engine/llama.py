@@ -99,6 +99,7 @@ class LlamaWeights:
             rewindable=context.rewindable,
             drafter=("mtp" if head else "prompt_lookup") if context.max_drafts else None,
             draft_tokens=context.max_drafts,
+            pads_drafts=context.recurrent,
             fingerprint=self._fingerprint(context, settings),
             parameters=model.parameters,
             weights_bytes=model.size_bytes,
@@ -146,5 +147,5 @@ def _measure(model: _native.Model, parameters: _native.ContextParameters) -> tup
         whole.append(len(probe.save(0)))
         partial.append(len(probe.checkpoint(0)))
     window_growth = partial[1] - partial[0]
-    recurrent_bytes = 0 if probe.rewindable or model.sliding_window else partial[0]
+    recurrent_bytes = partial[0] if probe.recurrent else 0
     return whole[1] - whole[0] - window_growth, recurrent_bytes, window_growth * model.sliding_window

@@ -25,6 +25,7 @@ class Part:
     job: Job
     known: list[int]
     drafts: list[int] = field(default_factory=list)
+    masks: list[bytes] = field(default_factory=list)
     dropped: int = 0
     forced: bool = False
 
@@ -42,11 +43,14 @@ class Step:
     chunks: list[Part] = field(default_factory=list)
     started: list[tuple[int, int]] = field(default_factory=list)
     paused: list[int] = field(default_factory=list)
-    masks: Masks = field(default_factory=dict)
 
     @property
     def parts(self) -> list[Part]:
         return self.streams + self.chunks
+
+    @property
+    def masks(self) -> Masks:
+        return {part.job.claim.index: part.masks for part in self.parts if part.masks}
 
 
 class Scheduler:
@@ -109,8 +113,10 @@ class Scheduler:
         for part in step.streams:
             part.drafts = drafts.get(part.job, [])
         for part in step.parts:
-            if part.samples and (masks := part.job.constrain(part.drafts)):
-                step.masks[part.job.claim.index] = masks
+            if part.samples:
+                part.masks = part.job.constrain(part.drafts)
+        if self._backend.limits.pads_drafts:
+            _leave_room_for_padding([part for part in step.streams if part.drafts], spare_rows)
 
     def apply(self, step: Step, results: list[list[Sample]]) -> list[Output]:
         outputs = []
@@ -196,3 +202,10 @@ def _prefill_order(job: Job) -> tuple[int, int, int]:
     """Whoever is starving, then by priority, then whoever will be done soonest."""
     starving = job.steps_passed_over if job.steps_passed_over >= _MOST_STEPS_PASSED_OVER else 0
     return -starving, -job.request.priority, job.remaining
+
+
+def _leave_room_for_padding(parts: list[Part], spare_rows: int) -> None:
+    """The backend will pad each of these streams' drafts to the longest."""
+    for part in parts:
+        length = spare_rows // len(parts)
+        del part.drafts[length:], part.masks[length + 1 :]

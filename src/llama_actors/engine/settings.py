@@ -51,6 +51,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     """Whether a sequence can be cut anywhere. If not, it goes back only to a checkpoint."""
     drafter: Literal["mtp", "prompt_lookup"] | None = None
     draft_tokens: int = 0
+    pads_drafts: bool = False
+    """Whether every stream that drafts in a step takes as many rows as the one that drafts most."""
     fingerprint: str = ""
     """Equal only for contexts that can use each other's saved state."""
     parameters: int = 0
