@@ -1,12 +1,13 @@
 """An asyncio and trio actor runtime for concurrent llama.cpp generation.
 
-What this module and `llama_actors.actors` export is the public API. The rest may change.
+What this module, `actors`, `blocking` and `testing` export is the public API. The rest may change.
 """
 
 from llama_actors.actors import (
     Actor,
     ActorRef,
     ActorSpec,
+    ChildStatus,
     Supervised,
     Supervisor,
     SupervisorSpec,
@@ -49,6 +50,7 @@ __all__ = [
     "ActorRef",
     "ActorSpec",
     "ActorStopped",
+    "ChildStatus",
     "ContextOverflow",
     "Done",
     "EmbedOptions",

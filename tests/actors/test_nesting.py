@@ -40,7 +40,7 @@ async def test_giving_up_is_a_crash_that_the_childrens_handles_survive(strategy)
         for restarts in (1, 2):
             await b.crash()
             await until(lambda: {child.state for child in branch.children} == {"running"})
-            assert root.children == (ChildStatus("branch", "running", restarts - 1),)
+            assert root.children == (ChildStatus("branch", "running", restarts - 1, 0, branch.children),)
             journal.clear()
             await b.crash()
             await until(lambda: "start added" in journal and root.children[0].state == "running")

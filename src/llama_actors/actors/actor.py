@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Generic, TypeVar
 
 import anyio
@@ -14,6 +14,7 @@ import anyio
 from llama_actors.actors.child import Child, Incarnation
 from llama_actors.actors.failures import afresh, caused_by
 from llama_actors.actors.mailbox import Mailbox, check_size
+from llama_actors.actors.status import ChildStatus
 from llama_actors.actors.tasks import Signal
 from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError
 
@@ -154,6 +155,9 @@ class _ActorChild(Child[ActorRef[Message, Answer]]):
         finally:
             with anyio.CancelScope(shield=True), self._taking_turn():
                 await actor.on_stop()
+
+    def describe(self, status: ChildStatus) -> ChildStatus:
+        return replace(status, mailbox=len(self.mailbox))
 
     def closed(self, reason: ActorStopped) -> None:
         for letter in [self._letter, *self.mailbox.close(reason)]:

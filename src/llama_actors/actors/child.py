@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Generic, Protocol, TypeVar
 
+from llama_actors.actors.status import ChildStatus
 from llama_actors.errors import ActorStopped
 
 Handle = TypeVar("Handle")
@@ -13,11 +14,15 @@ Handle = TypeVar("Handle")
 class Incarnation:
     """One run of a child, and its way of speaking to the supervisor."""
 
-    __slots__ = ("_on_started", "_refunded", "number")
+    __slots__ = ("_on_started", "_refunded", "number", "status")
 
-    def __init__(self, number: int, on_started: Callable[["Incarnation"], None]) -> None:
+    def __init__(
+        self, number: int, on_started: Callable[["Incarnation"], None], status: Callable[[], ChildStatus]
+    ) -> None:
         self.number = number
         """How many runs came before this one."""
+        self.status = status
+        """Takes the child's snapshot, during this run or at any time after it."""
         self._on_started = on_started
         self._refunded = 0
 
@@ -65,6 +70,13 @@ class Child(ABC, Generic[Handle]):
         It is never entered again, so if it fails in between, the child stops for good.
         """
         return nullcontext()
+
+    def describe(self, status: ChildStatus) -> ChildStatus:
+        """Add to the supervisor's snapshot what only the child knows, such as `mailbox` and `children`.
+
+        It can be called at any time, even before the lifespan is entered.
+        """
+        return status
 
     def closed(self, reason: ActorStopped) -> None:
         """Fail whoever waits on the handle, because no run will ever serve them.

@@ -10,6 +10,7 @@ from llama_actors.actors.child import Child
 from llama_actors.actors.failures import caused_by
 from llama_actors.actors.policy import REACH, RESTARTED_AFTER, Budget, Record, Restart, Strategy
 from llama_actors.actors.slot import Slot, log
+from llama_actors.actors.status import ChildStatus, State
 from llama_actors.actors.tasks import Signal, open_bare_task_group, task_block
 from llama_actors.errors import ActorStopped, TooManyRestarts
 
@@ -29,6 +30,8 @@ class Keeper:
         self.escalate: Callable[[], None] | None = None
         """Set when there is a parent. Giving up is then its business, and closes nothing."""
         self.reason: ActorStopped | None = None
+        self.status: Callable[[], ChildStatus] = self._root_status
+        """Replaced when there is a parent, which knows this supervisor's name and restarts."""
         self._reach = REACH[strategy]
         self._budget = Budget(max_restarts, period)
         self._pass_scope: anyio.CancelScope | None = None
@@ -95,6 +98,10 @@ class Keeper:
         del self.slots[slot]
         if self.by_handle.get(id(slot.handle)) is slot:
             del self.by_handle[id(slot.handle)]
+
+    def _root_status(self) -> ChildStatus:
+        state: State = "running" if self.reason is None else "stopping" if self.slots else "stopped"
+        return ChildStatus("supervisor", state, 0, children=tuple(slot.status() for slot in self.slots))
 
     def _restart(self, slot: Slot, crash: Exception | None, *, started: bool, refund: int) -> None:
         if slot.budget is None and slot.child.budget is not None:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import anyio
@@ -11,6 +11,7 @@ import anyio
 from llama_actors.actors.child import Child, Incarnation, Spec
 from llama_actors.actors.keeper import Keeper
 from llama_actors.actors.policy import Restart, Strategy, check_budget, check_restart, check_strategy
+from llama_actors.actors.status import ChildStatus
 from llama_actors.actors.supervisor import Supervisor
 from llama_actors.errors import ActorStopped
 
@@ -66,6 +67,7 @@ class _NestedSupervisor(Child[Supervisor]):
         return self._keeper.running()
 
     async def run(self, incarnation: Incarnation) -> None:
+        self._keeper.status = incarnation.status
         try:
             with anyio.CancelScope() as until_given_up:
                 self._keeper.escalate = until_given_up.cancel
@@ -83,6 +85,9 @@ class _NestedSupervisor(Child[Supervisor]):
                     await self._keeper.suspend()
         if self._keeper.failure is not None:
             raise self._keeper.failure
+
+    def describe(self, status: ChildStatus) -> ChildStatus:
+        return replace(status, children=self.handle.children)
 
     def closed(self, reason: ActorStopped) -> None:
         self._keeper.close(reason.__cause__)

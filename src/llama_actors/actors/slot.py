@@ -11,6 +11,7 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from llama_actors.actors.child import Child, Incarnation
 from llama_actors.actors.failures import afresh, caused_by
 from llama_actors.actors.policy import Budget, Record, Restart
+from llama_actors.actors.status import ChildStatus, State
 from llama_actors.actors.tasks import Signal, as_crash
 from llama_actors.errors import ActorStopped
 from llama_actors.log import Logger
@@ -60,6 +61,17 @@ class Slot:
     @property
     def in_run(self) -> bool:
         return self._run_scope is not None
+
+    @property
+    def state(self) -> State:
+        if self.reason is not None:
+            return "stopped" if self._finished else "stopping"
+        if not self.has_started:
+            return "starting"
+        return "running" if self.ready and not self.held else "restarting"
+
+    def status(self) -> ChildStatus:
+        return self.child.describe(ChildStatus(self.name, self.state, restarts=max(self.runs - 1, 0)))
 
     def spawn(self, group: TaskGroup, context: Context) -> None:
         self._task = group.create_task(self._live(), name=self.name, context=context)
@@ -144,7 +156,7 @@ class Slot:
         return False
 
     async def _run_once(self) -> None:
-        incarnation = self._incarnation = Incarnation(self.runs, self._started)
+        incarnation = self._incarnation = Incarnation(self.runs, self._started, self.status)
         scope = self._run_scope = anyio.CancelScope()
         self.runs += 1
         crash = None

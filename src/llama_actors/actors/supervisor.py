@@ -1,8 +1,7 @@
 """Supervisors, as applications see them."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
@@ -10,20 +9,8 @@ from llama_actors.actors.child import Handle, Spec
 from llama_actors.actors.failures import afresh
 from llama_actors.actors.keeper import Keeper
 from llama_actors.actors.policy import Restart, Strategy, check_budget, check_restart, check_strategy
-from llama_actors.actors.slot import Slot
+from llama_actors.actors.status import ChildStatus
 from llama_actors.actors.tasks import task_block
-
-State = Literal["starting", "running", "restarting", "stopping"]
-
-
-@dataclass(frozen=True, slots=True)
-class ChildStatus:
-    """A snapshot of one child."""
-
-    name: str
-    state: State
-    restarts: int
-    """Runs begun after the first, whatever the reason, and whether or not they were refunded."""
 
 
 class Supervisor:
@@ -35,10 +22,11 @@ class Supervisor:
     @property
     def children(self) -> tuple[ChildStatus, ...]:
         """The children, in the order they were started."""
-        return tuple(
-            ChildStatus(slot.name, _state(slot), restarts=max(slot.runs - 1, 0))
-            for slot in self._keeper.slots
-        )
+        return tuple(slot.status() for slot in self._keeper.slots)
+
+    def tree(self) -> ChildStatus:
+        """A snapshot of this supervisor and of everything under it."""
+        return self._keeper.status()
 
     async def start(
         self, spec: Spec[Handle], *, restart: Restart = "permanent", name: str | None = None
@@ -99,11 +87,3 @@ async def open_supervisor(
         yield Supervisor(keeper)
     if keeper.failure is not None:
         raise keeper.failure
-
-
-def _state(slot: Slot) -> State:
-    if slot.reason is not None:
-        return "stopping"
-    if not slot.has_started:
-        return "starting"
-    return "running" if slot.ready and not slot.held else "restarting"

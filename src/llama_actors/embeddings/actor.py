@@ -3,13 +3,14 @@
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from importlib import import_module
 from types import MappingProxyType
 from typing import Any
 
 import anyio
 
-from llama_actors.actors import Child, Incarnation
+from llama_actors.actors import Child, ChildStatus, Incarnation
 from llama_actors.actors.tasks import in_thread, open_bare_task_group
 from llama_actors.embeddings.dispatcher import Dispatcher
 from llama_actors.embeddings.handle import Embedder
@@ -76,6 +77,9 @@ class PoolActor(Child[Embedder]):
                 self._dispatcher.detach()
             with anyio.CancelScope(shield=True):
                 await link.close(kill=crashed)
+
+    def describe(self, status: ChildStatus) -> ChildStatus:
+        return replace(status, mailbox=self._dispatcher.queued) if self._dispatcher else status
 
     def closed(self, reason: ActorStopped) -> None:
         if self._dispatcher:

@@ -1,15 +1,17 @@
 """The model actor. Each incarnation owns one host: weights, contexts and decode threads."""
 
+import dataclasses
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from llama_actors.actors import Child, Incarnation
+from llama_actors.actors import Child, ChildStatus, Incarnation
 from llama_actors.actors.tasks import open_bare_task_group
 from llama_actors.chat.prompts import Prompts
 from llama_actors.engine.host import ModelHostSpec
@@ -35,6 +37,9 @@ log = Logger("llama_actors.model")
 
 MAX_RESTARTS = 5
 PERIOD_SECONDS = 60
+
+STAND_INS: WeakValueDictionary[bytes, Callable[[ModelHostSpec, str], Link]] = WeakValueDictionary()
+"""By path, the files that have no weights and what to connect to for each. Scripts put themselves here."""
 
 
 class ModelActor(Child[Model]):
@@ -63,10 +68,10 @@ class ModelActor(Child[Model]):
             self._tasks.cancel_scope.cancel()
 
     async def run(self, incarnation: Incarnation) -> None:
-        self._vitals.restarts = incarnation.number
+        self._vitals.restarts, self._status = incarnation.number, incarnation.status
         self._files = files = self._files or await find_files(self._source, self._options, self._show)
         spec = ModelHostSpec(weights_settings(self._options, files.parts))
-        link = connect(spec, self._options.get("isolation", "thread"))
+        link = STAND_INS.get(files.parts[0], connect)(spec, self._options.get("isolation", "thread"))
         lost = False
         try:
             await self._live(link, files, incarnation)
@@ -78,6 +83,13 @@ class ModelActor(Child[Model]):
         finally:
             with anyio.CancelScope(shield=True):
                 await link.close(kill=lost)
+
+    def describe(self, status: ChildStatus) -> ChildStatus:
+        if self._service is None:
+            return status
+        return dataclasses.replace(
+            status, mailbox=self.handle.stats().queued, children=self._sessions.statuses()
+        )
 
     def closed(self, reason: ActorStopped) -> None:
         if service := self._service:
@@ -150,7 +162,9 @@ class ModelActor(Child[Model]):
             prompts, sampling_defaults(files.metadata), limits, self._options.get("max_queue"), self._tasks
         )
         self._sessions.serve(service, self._settings)
-        self.handle = Model(service, self._sessions, describe(files, limits, template), self._vitals)
+        self.handle = Model(
+            service, self._sessions, describe(files, limits, template), self._vitals, self._status
+        )
         return service
 
     def _handle(self, event: Event, service: Service, watchdog: Watchdog, incarnation: Incarnation) -> None:

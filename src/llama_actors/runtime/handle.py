@@ -1,8 +1,9 @@
 """What an application holds of a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
+from llama_actors.actors import ChildStatus
 from llama_actors.generation.call import Call
 from llama_actors.generation.exchange import Exchange, MakePrompt
 from llama_actors.generation.options import Options, RequestOptions, checked_tokens
@@ -20,11 +21,19 @@ from llama_actors.validation import checked_text
 class Model:
     """Survives restarts. Any number of tasks on one event loop may use it, and their requests batch."""
 
-    def __init__(self, service: Service, sessions: Sessions, info: ModelInfo, vitals: Vitals) -> None:
+    def __init__(
+        self,
+        service: Service,
+        sessions: Sessions,
+        info: ModelInfo,
+        vitals: Vitals,
+        status: Callable[[], ChildStatus],
+    ) -> None:
         self.info = info
         self._service = service
         self._sessions = sessions
         self._vitals = vitals
+        self._status = status
 
     async def generate(
         self, prompt: Conversation, *, type: type[Value] | None = None, **options: Unpack[RequestOptions]
@@ -81,6 +90,10 @@ class Model:
 
     def stats(self) -> Stats:
         return take_stats(self._service.dispatcher, self._vitals)
+
+    def tree(self) -> ChildStatus:
+        """A snapshot of the model's actor and of its open sessions."""
+        return self._status()
 
     def __repr__(self) -> str:
         return f"<Model {self.info.name!r}>"

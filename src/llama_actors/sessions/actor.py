@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import anyio
 
-from llama_actors.actors import Child, Incarnation, Mailbox
+from llama_actors.actors import Child, ChildStatus, Incarnation, Mailbox
 from llama_actors.actors.failures import afresh, caused_by
 from llama_actors.engine.settings import ContextSettings
 from llama_actors.errors import ActorCrashed, ActorStopped, SessionConflict, StoreError
@@ -122,6 +123,10 @@ class SessionActor(Child[Any]):
         with suppress(ActorStopped):  # The mailbox closes just before the supervisor cancels this task.
             while await self._do(await self._mailbox.get()):
                 pass
+
+    def describe(self, status: ChildStatus) -> ChildStatus:
+        """The supervisor is not told the name, because it would log it."""
+        return replace(status, name=self.name, mailbox=len(self._mailbox))
 
     def closed(self, reason: ActorStopped) -> None:
         self.closing, self._stopped = True, reason

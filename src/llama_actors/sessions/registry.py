@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from llama_actors.actors import Supervisor, open_supervisor
+from llama_actors.actors import ChildStatus, Supervisor, open_supervisor
 from llama_actors.actors.tasks import Signal
 from llama_actors.engine.settings import ContextSettings
 from llama_actors.errors import ActorStopped, Overloaded
@@ -78,6 +78,9 @@ class Sessions:
     async def names(self) -> list[str]:
         self._service.check_usable()
         return await self._store.names()
+
+    def statuses(self) -> tuple[ChildStatus, ...]:
+        return self._supervisor.children
 
     async def close(self, actor: SessionActor) -> None:
         with suppress(ActorStopped):
