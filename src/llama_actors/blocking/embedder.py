@@ -1,0 +1,110 @@
+"""A pool. Texts are read on the caller's thread, since a database cursor may be what yields them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Self, Unpack
+
+import llama_actors
+from llama_actors.blocking.lifetime import Lifetime
+from llama_actors.embeddings.inputs import check_many
+from llama_actors.embeddings.options import EmbedderOptions, EmbedOptions, Overflow
+from llama_actors.embeddings.results import Array, EmbedderInfo, EmbedderStats, Embeddings, Ranked
+from llama_actors.generation.adapters import StrPath
+
+
+class EmbeddingStream:
+    """Gives `Embeddings` in input order. Leaving its `with` block drops what is still queued."""
+
+    def __init__(self, chunks: Generator[Embeddings, None, None]) -> None:
+        self.done = 0
+        """How many texts' vectors it has given."""
+        self._chunks = chunks
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._chunks.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Embeddings:
+        chunk = next(self._chunks)
+        self.done += len(chunk.texts)
+        return chunk
+
+
+class Embedder(Lifetime[llama_actors.Embedder]):
+    """`llama_actors.Embedder`, blocking. Any number of threads may use it, and their texts batch."""
+
+    @property
+    def info(self) -> EmbedderInfo:
+        return self._handle.info
+
+    def embed(self, texts: str | Iterable[str], **options: Unpack[EmbedOptions]) -> Array:
+        """Return a float32 row for each text, in their order. One string gives one vector."""
+        given = texts if isinstance(texts, str) else _listed("texts", texts)
+        return self._loop.wait(partial(self._handle.embed, given, **options))
+
+    def stream(
+        self, texts: Iterable[str], *, chunk_size: int = 256, **options: Unpack[EmbedOptions]
+    ) -> EmbeddingStream:
+        """`embed`, in chunks, reading at most two of them ahead of the caller."""
+        check_many("texts", texts)
+        inbox = asyncio.Queue[list[str]]()
+        stream = self._loop.call(
+            partial(self._handle.stream, _drain(inbox), chunk_size=chunk_size, **options)
+        )
+        return EmbeddingStream(self._chunks(stream, inbox, iter(texts), chunk_size))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, overflow: Overflow | None = None
+    ) -> list[Ranked]:
+        """Score each document against the query with a cross-encoder, and return them best first."""
+        texts = _listed("documents", documents)
+        return self._loop.wait(partial(self._handle.rerank, query, texts, overflow=overflow))
+
+    def stats(self) -> EmbedderStats:
+        return self._loop.call(self._handle.stats)
+
+    def __repr__(self) -> str:
+        return f"<blocking Embedder {self.info.name!r}>"
+
+    def _chunks(
+        self,
+        stream: llama_actors.EmbeddingStream,
+        inbox: asyncio.Queue[list[str]],
+        texts: Iterator[str],
+        chunk_size: int,
+    ) -> Generator[Embeddings, None, None]:
+        def feed() -> None:
+            self._loop.soon(partial(inbox.put_nowait, list(islice(texts, chunk_size))))
+
+        try:
+            self._loop.wait(stream.__aenter__)
+            feed()
+            feed()
+            while chunk := self._loop.wait(lambda: anext(stream, None)):
+                yield chunk
+                feed()
+        finally:
+            self._loop.soon(stream._close)
+
+
+def open_embedder(source: StrPath, **options: Unpack[EmbedderOptions]) -> Embedder:
+    """Load a pool. Use it in a `with` block, or call its `close`, or leave that to the program's exit."""
+    return Embedder(llama_actors.open_embedder(source, **options))
+
+
+def _listed(name: str, texts: Iterable[str]) -> list[str]:
+    check_many(name, texts)
+    return list(texts)
+
+
+async def _drain(inbox: asyncio.Queue[list[str]]) -> AsyncIterator[str]:
+    while texts := await inbox.get():
+        for text in texts:
+            yield text
