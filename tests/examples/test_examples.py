@@ -1,0 +1,114 @@
+"""Each example runs as a program. One that needs a reply of some shape gets it from a script."""
+
+import asyncio
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from llama_actors import ToolCall
+from llama_actors.testing import Script
+from tests.embeddings.encoders import write_encoder
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_every_example_has_a_test():
+    source = Path(__file__).read_text()
+    assert [path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in source] == []
+
+
+def test_the_demo_finishes_three_chats_and_cancels_one(run):
+    output = run(
+        "demo.py", Script(lambda prompt: "la" * 50 if "story" in prompt else "Fine.", tokens_per_second=200)
+    )
+    assert (output.count("stop after"), output.count("cancelled after")) == (3, 1)
+
+
+def test_concurrent_streams_each_get_their_reply(run):
+    lines = run("concurrent_streams.py", Script("ok")).splitlines()
+    assert sorted(line.strip() for line in lines) == [
+        f"{animal}: {piece!r}" for animal in ("llama", "penguin", "whale") for piece in "ko"
+    ]
+
+
+def test_cancelling_stops_three_replies(run):
+    lines = run("cancelling.py", Script("la" * 5000, tokens_per_second=100)).splitlines()
+    assert [line.split()[0] for line in lines] == ["cancelled:", "left", "timed"]
+
+
+def test_a_reply_outlives_its_worker(run, dense):
+    assert run("worker_kill.py", dense).endswith(
+        "[length after 200 tokens]\nmodel: running, restarts 1, mailbox 0\n"
+    )
+
+
+def test_retrieval_gives_the_chat_one_note(run, tmp_path):
+    script = Script("Downstairs.")
+    assert run("retrieval.py", script, write_encoder(tmp_path / "encoder.gguf")) == "Downstairs.\n"
+    assert script.prompts[0].messages[-1].content.count(".\n") == 1
+
+
+def test_extraction_prints_an_instance(run):
+    script = Script(json.dumps({"vendor": "Andes Wool", "total": 240, "currency": "EUR"}))
+    assert run("extraction.py", script) == "Invoice(vendor='Andes Wool', total=240, currency='EUR')\n"
+
+
+def test_the_agent_answers_from_its_tool(run):
+    call = ToolCall("forecast", arguments={"city": "Oslo"})
+    script = Script(lambda prompt: last.content if (last := prompt.messages[-1]).role == "tool" else call)
+    assert run("agent.py", script) == "[forecast {'city': 'Oslo'}]\nrain, 9 degrees\n"
+
+
+def test_the_custom_actor_restarts_alone(run):
+    output = run("custom_actor.py", Script(["billing", "shipping"]))
+    assert [line.rpartition("-> ")[2] for line in output.splitlines()] == [
+        "billing",
+        "KeyError('text')",
+        "shipping",
+        "supervisor: running, restarts 0, mailbox 0",
+        "├─ model: running, restarts 0, mailbox 0",
+        "└─ triage: running, restarts 1, mailbox 0",
+    ]
+
+
+def test_trio_gets_three_answers(run):
+    assert run("with_trio.py", Script("A city.")).count(": A city.\n") == 3
+
+
+def test_the_service_streams_through_a_crash_and_remembers(tmp_path):
+    script = Script(["Hi\n", "Bye"])
+    app = runpy.run_path(str(EXAMPLES / "chat_service.py"))["create_app"](script, tmp_path / "chats.db")
+
+    async def visit():
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://service")
+        async with app.router.lifespan_context(app), client:
+            script.crash(after_tokens=1)
+            posts = [
+                await client.post("/chats/alice", json={"message": text}) for text in ("a", "b", "c" * 20000)
+            ]
+            return [response.text for response in (*posts, await client.get("/tree"))]
+
+    first, _, too_long, tree = asyncio.run(visit())
+    assert first == 'data: "H"\n\ndata: "i"\n\ndata: "\\n"\n\nevent: done\ndata: "stop"\n\n'
+    assert [message.content for message in script.prompts[1].messages] == [
+        "Answer briefly.",
+        "a",
+        "Hi\n",
+        "b",
+    ]
+    assert too_long.startswith("event: error")
+    assert tree.endswith("model: running, restarts 1, mailbox 0\n   └─ alice: running, restarts 0, mailbox 0")
