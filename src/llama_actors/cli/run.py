@@ -1,47 +1,74 @@
 """`llama-actors run`."""
 
-from contextlib import AsyncExitStack
-from typing import Annotated
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
 
-import anyio
 from typer import Argument, Option
 
-from llama_actors import Message, Text, open_model
-from llama_actors.cli.terminal import progress_bars, write
+from llama_actors import Message
+from llama_actors.chat.prompts import MOST_CHARACTERS
+from llama_actors.cli import options
+from llama_actors.cli.replies import open_for_one, show
+from llama_actors.cli.terminal import aside, utf8_input
 
 
 def run(
-    model: Annotated[str, Argument(help="A GGUF file, a checkpoint folder, org/repo or org/repo:Q4_K_M.")],
-    prompt: Annotated[str, Argument(help="The message to answer.")],
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="The longest reply.")] = None,
-    temperature: Annotated[float | None, Option(min=0, help="0 always takes the likeliest token.")] = None,
-    seed: Annotated[int | None, Option(help="Fixes the random draws.")] = None,
-    context_size: Annotated[int | None, Option(min=2, help="Most tokens in prompt and reply.")] = None,
-    threads: Annotated[int | None, Option(min=1, help="CPU threads. The default is one a core.")] = None,
-    gpu_layers: Annotated[int | None, Option(help="Layers on the GPU. The default is all.")] = None,
+    model: options.Source,
+    prompt: Annotated[str, Argument(help="The message to answer. Piped input is added after it.")] = "",
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    seed: options.Seed = None,
+    thinking: options.Thinking = None,
+    stop: Annotated[list[str] | None, Option(help="Ends the reply. It can be repeated.")] = None,
+    json_schema: Annotated[Path | None, Option(help="A file with a schema for the reply.")] = None,
+    regex: Annotated[str | None, Option(help="A pattern for the whole reply.")] = None,
+    choice: Annotated[list[str] | None, Option(help="One allowed reply. Repeat it for each.")] = None,
+    context_size: options.ContextSize = None,
+    threads: options.Threads = None,
+    gpu_layers: options.GpuLayers = None,
 ) -> None:
-    """Stream the reply to one prompt."""
-    messages = [*([Message("system", system)] if system else []), Message("user", prompt)]
+    """Stream the reply to one prompt, which can come from standard input."""
+    schema = _read_schema(json_schema) if json_schema else None
+    messages = [*([Message("system", system)] if system else []), Message("user", _message(prompt))]
+    with (
+        open_for_one(model, context_size=context_size, threads=threads, gpu_layers=gpu_layers) as opened,
+        opened.stream(
+            messages,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            thinking=thinking,
+            stop=stop,
+            json_schema=schema,
+            regex=regex,
+            choices=choice,
+        ) as stream,
+    ):
+        if show(stream).finish_reason == "length" and max_tokens is None:
+            aside("llama-actors: the reply filled the context and was cut; raise --context-size")
 
-    async def answer() -> None:
-        async with AsyncExitStack() as stack:
-            with progress_bars() as show:
-                opening = open_model(
-                    model,
-                    slots=1,
-                    context_size=context_size,
-                    threads=threads,
-                    gpu_layers=gpu_layers,
-                    progress=show,
-                )
-                opened = await stack.enter_async_context(opening)
-            async with opened.stream(
-                messages, max_tokens=max_tokens, temperature=temperature, seed=seed
-            ) as stream:
-                async for event in stream:
-                    if isinstance(event, Text):
-                        write(event.text)
-            write("\n")
 
-    anyio.run(answer)
+def _message(prompt: str) -> str:
+    piped = ""
+    if sys.stdin and (prompt == "-" or not sys.stdin.isatty()):
+        with utf8_input() as file:
+            piped = file.read(MOST_CHARACTERS + 1)
+        if len(piped) > MOST_CHARACTERS:
+            raise ValueError(f"standard input is longer than the limit of {MOST_CHARACTERS:,} characters")
+    parts = [part for part in ("" if prompt == "-" else prompt, piped.rstrip("\n")) if part.strip()]
+    if not parts:
+        raise ValueError("there is no prompt; give one as an argument, or pipe it in")
+    return "\n\n".join(parts)
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    try:
+        schema = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return schema

@@ -1,11 +1,15 @@
-"""Output for a person at a terminal."""
+"""Input and output, for a person at a terminal or for a pipe."""
 
+import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
 import rich.progress
+import typer
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
 from llama_actors.progress import Progress
@@ -22,6 +26,39 @@ def printable(text: str) -> str:
 def write(text: str) -> None:
     """A pipe gets the text exactly."""
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def aside(text: str, end: str = "\n") -> None:
+    """A remark that is no part of the output."""
+    dim = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    print(
+        typer.style(printable(text), dim=True) if dim else printable(text),
+        end=end,
+        file=sys.stderr,
+        flush=True,
+    )
+
+
+def complain(error: object) -> None:
+    print("llama-actors:", *printable(str(error)).splitlines(), file=sys.stderr)
+
+
+def write_table(rows: Sequence[Sequence[object]]) -> None:
+    """Columns line up on a terminal, and a pipe gets tabs. No cell can add a column or a row."""
+    cells = [[re.sub(r"\s", " ", printable(str(cell))) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (set_cell_size(cell, width) for cell, width in zip(row, widths, strict=True))
+        write(("  ".join(padded).rstrip() if sys.stdout.isatty() else "\t".join(row)) + "\n")
+
+
+@contextmanager
+def utf8_input() -> Iterator[TextIO]:
+    try:
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as file:
+            yield file
+    except UnicodeDecodeError:
+        raise ValueError("standard input is not UTF-8 text; convert it, as with iconv -t utf-8") from None
 
 
 @contextmanager

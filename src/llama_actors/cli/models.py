@@ -1,0 +1,112 @@
+"""`llama-actors pull`, `info` and `doctor`. None of them loads weights."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+from rich.filesize import decimal
+from typer import Option
+
+from llama_actors import _native
+from llama_actors.cli import options
+from llama_actors.cli.terminal import progress_bars, write, write_table
+from llama_actors.engine.llama_files import load_vocabulary
+from llama_actors.engine.sizing import memory_bytes, usable_cores
+from llama_actors.models import cache_root, resolve
+from llama_actors.models.files import part_names
+
+
+def pull(
+    model: options.Source = options.DEFAULT_MODEL,
+    quantization: Annotated[str | None, Option(help="Which file to take, or what to convert to.")] = None,
+) -> None:
+    """Download and convert a model now, and print the path of its GGUF file."""
+    write(f"{_fetch(model, quantization)}\n")
+
+
+def info(
+    model: options.Source,
+    metadata: Annotated[bool, Option("--metadata", help="List every scalar value in the file.")] = False,
+    template: Annotated[bool, Option("--template", help="Print only the chat template.")] = False,
+) -> None:
+    """Describe a model, after pulling it if need be."""
+    path = _fetch(model)
+    vocabulary = load_vocabulary(os.fsencode(path))
+    values = vocabulary.metadata()
+    chat_template = values.pop("tokenizer.chat_template", None)
+    if template:
+        if chat_template is None:
+            raise ValueError(f"{path} has no chat template")
+        write(chat_template)
+        return
+    architecture = values["general.architecture"]
+    summary = {
+        "name": values.get("general.name", path.stem),
+        "path": path,
+        "size": decimal(sum(path.with_name(name).stat().st_size for name in part_names(path.name))),
+        "architecture": architecture,
+        "quantization": _quantization(values.get("general.file_type")),
+        "layers": values.get(f"{architecture}.block_count"),
+        "width": values.get(f"{architecture}.embedding_length"),
+        "experts": values.get(f"{architecture}.expert_count"),
+        "MTP layers": values.get(f"{architecture}.nextn_predict_layers"),
+        "trained context": values.get(f"{architecture}.context_length"),
+        "vocabulary": vocabulary.vocabulary_size,
+        "chat template": "no" if chat_template is None else "yes",
+        "licence": values.get("general.license"),
+    }
+    write_table(
+        sorted(values.items()) if metadata else [row for row in summary.items() if row[1] is not None]
+    )
+
+
+def doctor(store: options.Store = options.DEFAULT_STORE) -> None:
+    """Report the versions, hardware and folders in use."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    rows: list[tuple[str, object]] = [
+        ("llama-actors", version("llama-actors")),
+        ("llama.cpp", _native.version()),
+        ("Python", f"{platform.python_version()} on {platform.platform()}"),
+        ("usable cores", usable_cores()),
+        ("usable memory", decimal(memory_bytes())),
+    ]
+    for backend, features in _native.backend_features().items():
+        named = [name if value == "1" else f"{name}={value}" for name, value in features.items()]
+        rows.append((f"backend {backend}", " ".join(named) or "built in"))
+    for name, description, size_bytes in _native.devices():
+        rows.append((f"device {name}", f"{description.strip()}, {decimal(size_bytes)}"))
+    if not _native.supports_gpu():
+        rows.append(("GPU", "none found; one needs a build for it, such as CMAKE_ARGS='-DGGML_CUDA=ON'"))
+    places = {
+        "downloads": Path(HF_HUB_CACHE),
+        "converted models": cache_root() / "models",
+        "snapshots": cache_root() / "snapshots",
+        "sessions": store.expanduser(),
+    }
+    write_table(rows + [(name, f"{path} ({_condition(path)})") for name, path in places.items()])
+
+
+def _fetch(source: str, quantization: str | None = None) -> Path:
+    with progress_bars() as report:
+        return resolve(source, quantization=quantization, report=report)
+
+
+def _quantization(file_type: str | None) -> str | None:
+    from gguf import LlamaFileType
+
+    names = {str(kind.value): kind.name.partition("_")[2] for kind in LlamaFileType}
+    return file_type and names.get(file_type, f"type {file_type}")
+
+
+def _condition(path: Path) -> str:
+    nearest = next(place for place in (path, *path.parents) if os.access(place, os.F_OK))
+    size_bytes = 0
+    for entry in (path, *path.rglob("*")):
+        with suppress(OSError):  # Another process may be evicting it.
+            size_bytes += entry.lstat().st_size * entry.is_file()
+    held = decimal(size_bytes) if nearest == path else "not created yet"
+    return held if os.access(nearest, os.W_OK) else f"{held}, NOT WRITABLE"

@@ -1,0 +1,25 @@
+"""The arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+import platformdirs
+from typer import Argument, Option
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_STORE = platformdirs.user_data_path("llama_actors") / "sessions.db"
+
+Source: TypeAlias = Annotated[
+    str, Argument(help="A GGUF file, a checkpoint folder, org/repo or org/repo:Q4_K_M.")
+]
+Store: TypeAlias = Annotated[Path, Option(envvar="LLAMA_ACTORS_STORE", help="The file that keeps sessions.")]
+System: TypeAlias = Annotated[str | None, Option(help="A system prompt.")]
+MaxTokens: TypeAlias = Annotated[int | None, Option(min=1, help="The longest reply.")]
+Temperature: TypeAlias = Annotated[float | None, Option(min=0, help="0 always takes the likeliest token.")]
+Seed: TypeAlias = Annotated[int | None, Option(help="Fixes the random draws.")]
+Thinking: TypeAlias = Annotated[
+    bool | None, Option("--thinking/--no-thinking", help="The default is the model's.", show_default=False)
+]
+ContextSize: TypeAlias = Annotated[int | None, Option(min=2, help="Most tokens in prompt and reply.")]
+Threads: TypeAlias = Annotated[int | None, Option(min=1, help="CPU threads. The default is one a core.")]
+GpuLayers: TypeAlias = Annotated[int | None, Option(help="Layers on the GPU. The default is all.")]

@@ -1,0 +1,102 @@
+"""`llama-actors sessions`. These work on the store itself, with no model."""
+
+import json
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import Annotated, TypeAlias, TypeVar
+
+import anyio
+from typer import Argument, Option, Typer
+
+from llama_actors import Message
+from llama_actors.cli import options
+from llama_actors.cli.terminal import write, write_table
+from llama_actors.engine.cache.disk import SnapshotFolder
+from llama_actors.models import cache_root
+from llama_actors.sessions.options import checked_name
+from llama_actors.sessions.store import Store, open_store
+from llama_actors.sessions.transcript import Transcript, export_json
+
+_PREVIEW_CHARACTERS = 50
+
+Result = TypeVar("Result")
+Name: TypeAlias = Annotated[str, Argument(help="The session's name.")]
+
+app = Typer(help="List, show, export and delete stored conversations.")
+
+
+@app.command("list")
+def list_(store: options.Store = options.DEFAULT_STORE) -> None:
+    """Each session's name, number of turns and first words, oldest first."""
+
+    async def read(opened: Store) -> list[tuple[object, ...]]:
+        rows: list[tuple[object, ...]] = []
+        for name in await opened.names():
+            if transcript := await opened.load(name):
+                opening = transcript.turns[0][0].content if transcript.turns else ""
+                rows.append((name, len(transcript.turns), opening[:_PREVIEW_CHARACTERS]))
+        return rows
+
+    heading = [("NAME", "TURNS", "BEGINS")] if sys.stdout.isatty() else []
+    write_table([*heading, *_use(store, read)])
+
+
+@app.command()
+def show(name: Name, store: options.Store = options.DEFAULT_STORE) -> None:
+    """Print a conversation for reading."""
+    write_messages(_load(store, name).messages())
+
+
+@app.command()
+def export(name: Name, store: options.Store = options.DEFAULT_STORE) -> None:
+    """Print a conversation as JSON, which Model.import_session reads."""
+    write(export_json(name, _load(store, name)) + "\n")
+
+
+@app.command()
+def delete(
+    name: Name,
+    store: options.Store = options.DEFAULT_STORE,
+    cache_dir: Annotated[Path | None, Option(help="The model's cache_dir, if it was given one.")] = None,
+) -> None:
+    """Erase a conversation, and the model state that was saved for it."""
+    # The snapshots go first: once the transcript is gone, nothing says which of them were its own.
+    identifier = _load(store, name).id
+    if (snapshots := (cache_dir or cache_root() / "snapshots").expanduser()).is_dir():
+        folder = SnapshotFolder(snapshots, sys.maxsize, lambda line: None)
+        folder.open()
+        folder.forget(identifier)
+        folder.close()
+    elif cache_dir:
+        raise ValueError(f"{cache_dir} is not a folder")
+    _use(store, lambda opened: opened.delete(name))
+
+
+def write_messages(messages: Iterable[Message]) -> None:
+    """What was said is indented, so that it cannot pass for another speaker."""
+    for message in messages:
+        calls = [
+            f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in message.tool_calls
+        ]
+        lines = [f"  {line}" for text in (message.content, *calls) for line in text.splitlines()]
+        write("\n".join([f"{message.role}:", *lines, ""]))
+
+
+def _load(store: Path, name: str) -> Transcript:
+    if (transcript := _use(store, lambda opened: opened.load(checked_name(name)))) is None:
+        raise ValueError(f"there is no session called {name!r} in {store}; see llama-actors sessions list")
+    return transcript
+
+
+def _use(store: Path, work: Callable[[Store], Awaitable[Result]]) -> Result:
+    """Opening a store creates it, so an empty one in memory stands in for a default that is not there yet."""
+    path = store.expanduser()
+    if not path.exists() and store != options.DEFAULT_STORE:
+        raise ValueError(f"there is no store at {store}")
+
+    async def opening() -> Result:
+        async with open_store(str(path) if path.exists() else None) as opened:
+            return await work(opened)
+
+    return anyio.run(opening)
