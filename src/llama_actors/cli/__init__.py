@@ -10,6 +10,7 @@ from llama_actors.cli.chat import chat
 from llama_actors.cli.embed import embed
 from llama_actors.cli.models import doctor, info, pull
 from llama_actors.cli.run import run
+from llama_actors.cli.serve import serve
 from llama_actors.cli.terminal import complain
 from llama_actors.errors import LlamaError
 
@@ -21,6 +22,7 @@ app.command()(pull)
 app.command()(info)
 app.command()(doctor)
 app.add_typer(sessions.app, name="sessions")
+app.command()(serve)
 
 
 @app.callback()

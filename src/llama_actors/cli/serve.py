@@ -1,0 +1,180 @@
+"""`llama-actors serve`."""
+
+import ipaddress
+import logging
+import re
+import sys
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import anyio
+from typer import Argument, Context, Option
+
+from llama_actors import (
+    MTP,
+    Embedder,
+    EmbedderOptions,
+    LoadError,
+    Model,
+    ModelOptions,
+    PromptLookup,
+    open_embedder,
+    open_model,
+)
+from llama_actors.cli.terminal import progress_bars
+
+_EXTRA = ("starlette", "uvicorn", "prometheus_client")
+_NAMED = re.compile(r"(?P<name>\w[\w.:/-]*)=(?P<source>.+)")
+
+
+def _any(text: str) -> Any:
+    return Option(help=text, rich_help_panel="All models")
+
+
+def _chat(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Models that generate")
+
+
+def _pool(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Models that embed or rerank")
+
+
+def serve(
+    context: Context,
+    models: Annotated[list[str], Argument(help="Each a GGUF file, a folder or org/repo, or NAME=that.")],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="LLAMA_ACTORS_API_KEY", help="Clients must send it.")
+    ] = None,
+    max_queue: Annotated[int, Option(min=0, help="Requests that may wait for each model.")] = 128,
+    max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = 8 << 20,
+    drain_seconds: Annotated[float, Option(min=0, help="How long requests may run on after a signal.")] = 25,
+    quiet: Annotated[bool, Option("--quiet", help="Log only warnings and errors.")] = False,
+    isolation: Annotated[str, _any("process, which survives a native crash, or thread.")] = "process",
+    threads: Annotated[int | None, _any("CPU threads for each model. The default is one a core.")] = None,
+    gpu_layers: Annotated[int | None, _any("Layers on the GPU. The default is all.")] = None,
+    quantization: Annotated[str | None, _any("Which file of a repository, such as Q8_0.")] = None,
+    flash_attention: Annotated[bool | None, _any("The default is llama.cpp's choice.")] = None,
+    hang_seconds: Annotated[float | None, _any("Restart a worker that is stuck this long.")] = None,
+    max_restarts: Annotated[int | None, _any("Give up after more than this in a period.")] = None,
+    period: Annotated[float | None, _any("That period, in seconds.")] = None,
+    slots: Annotated[int | None, _chat("Sequences decoded together.")] = None,
+    context_size: Annotated[int | None, _chat("Most tokens in a prompt and its reply.")] = None,
+    cache_size: Annotated[int | None, _chat("KV tokens in all.")] = None,
+    batch_size: Annotated[int | None, _chat("Most tokens in a step.")] = None,
+    step_budget_seconds: Annotated[float | None, _chat("How long a prompt may stall live streams.")] = None,
+    kv_type: Annotated[str | None, _chat("The KV cache's type, such as f16 or q8_0.")] = None,
+    speculation: Annotated[str, _chat("auto, off, mtp or prompt-lookup.")] = "auto",
+    draft_tokens: Annotated[int | None, _chat("The length of a draft, for mtp or prompt-lookup.")] = None,
+    mtp_head: Annotated[Path | None, _chat("A sidecar GGUF, for mtp.")] = None,
+    chat_template_file: Annotated[Path | None, _chat("A Jinja template in place of the model's.")] = None,
+    adapter: Annotated[list[Path] | None, _chat("A LoRA GGUF. Repeat it for several.")] = None,
+    cache_dir: Annotated[Path | None, _chat("A folder for idle state.")] = None,
+    ram_cache_bytes: Annotated[int | None, _chat("Most idle state in RAM.")] = None,
+    disk_cache_bytes: Annotated[int | None, _chat("Most idle state on disk.")] = None,
+    split_mode: Annotated[str | None, _chat("Across GPUs: none, layer or row.")] = None,
+    main_gpu: Annotated[int | None, _chat("The GPU to use when there is no split.")] = None,
+    tensor_split: Annotated[list[float] | None, _chat("A GPU's share. Repeat it for each.")] = None,
+    rope_scaling: Annotated[str | None, _chat("none, linear or yarn.")] = None,
+    rope_factor: Annotated[float | None, _chat("How far to stretch the context.")] = None,
+    rope_base: Annotated[float | None, _chat("The base frequency.")] = None,
+    rope_original_context: Annotated[int | None, _chat("The length that it was trained to.")] = None,
+    workers: Annotated[int | None, _pool("Batches computed at once.")] = None,
+    text_size: Annotated[int | None, _pool("Most tokens in one text.")] = None,
+    truncate: Annotated[bool, _pool("Cut texts that are too long, instead of refusing them.")] = False,
+) -> None:
+    """Serve models through OpenAI's HTTP API."""
+    if not all(map(find_spec, _EXTRA)):
+        raise ValueError("serve needs more packages: pip install 'llama-actors[server]'")
+    from llama_actors.server import create_app
+    from llama_actors.server.hosting import listen, serve_until_signal
+
+    sources = _by_name(models)
+    for_models = _flags_among(context, ModelOptions) | {
+        "max_queue": None,  # The application keeps the queue, for pools too.
+        "speculation": _speculation(speculation, draft_tokens, mtp_head),
+        "chat_template": chat_template_file and chat_template_file.read_text("utf-8"),
+        "adapters": adapter,
+    }
+    for_pools = _flags_among(context, EmbedderOptions) | {
+        "context_size": text_size,
+        "batch_size": None,
+        "overflow": "truncate" if truncate else "raise",
+    }
+    opened: dict[str, Model | Embedder] = {}
+    app = create_app(opened, api_key=api_key, max_queue=max_queue, max_body_bytes=max_body_bytes)
+
+    @asynccontextmanager
+    async def models_open() -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for name, source in sources.items():
+                opened[name] = await _open(stack, source, for_models, for_pools)
+            yield
+
+    def announce() -> None:
+        authority = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+        print(f"Serving {', '.join(opened)} at http://{authority}/v1", file=sys.stderr)
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("llama_actors").setLevel(logging.WARNING if quiet else logging.INFO)
+    # First, so that a port in use shows before a long download. Early clients wait in its backlog.
+    with listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        warn_if_open(address, api_key)
+        anyio.run(serve_until_signal, app, listener, models_open(), drain_seconds, announce)
+
+
+def warn_if_open(address: str, api_key: str | None) -> None:
+    if api_key is None and not ipaddress.ip_address(address).is_loopback:
+        message = f"anyone who can reach {address} can use this server; set LLAMA_ACTORS_API_KEY or --api-key"
+        print(f"llama-actors: warning: {message}", file=sys.stderr)
+
+
+async def _open(
+    stack: AsyncExitStack, source: str, for_models: Mapping[str, Any], for_pools: Mapping[str, Any]
+) -> Model | Embedder:
+    with progress_bars() as show:
+        try:
+            return await stack.enter_async_context(open_model(source, progress=show, **for_models))
+        except LoadError as error:
+            # It tells from the file's header, before any weights are loaded.
+            if not str(error).endswith("open_embedder"):
+                raise
+        return await stack.enter_async_context(open_embedder(source, progress=show, **for_pools))
+
+
+def _by_name(arguments: list[str]) -> dict[str, str]:
+    """A repository is its own name. A file's folder is no business of clients'."""
+    sources: dict[str, str] = {}
+    for argument in arguments:
+        if (path := Path(argument)).exists():
+            name, source = path.absolute().name.removesuffix(".gguf"), argument
+        elif named := _NAMED.fullmatch(argument):
+            name, source = named.groups()
+        else:
+            name = source = argument
+        if name in sources:
+            raise ValueError(f"two models are called {name}; name them as NAME=MODEL")
+        sources[name] = source
+    return sources
+
+
+def _flags_among(context: Context, options: type) -> dict[str, Any]:
+    return {name: value for name, value in context.params.items() if name in options.__annotations__}
+
+
+def _speculation(choice: str, draft_tokens: int | None, head: Path | None) -> object:
+    length = {} if draft_tokens is None else {"draft_tokens": draft_tokens}
+    if choice == "mtp":
+        return MTP(head=head, **length)
+    if choice == "prompt-lookup" and not head:
+        return PromptLookup(**length)
+    if choice in ("auto", "off") and not (head or length):
+        return choice
+    raise ValueError(
+        "--speculation takes auto, off, prompt-lookup (with --draft-tokens) or mtp (with that and --mtp-head)"
+    )

@@ -1,0 +1,122 @@
+"""One HTTP request and its response, over ASGI."""
+
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+import anyio
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message, Receive, Scope, Send
+
+from llama_actors.actors.tasks import open_bare_task_group
+from llama_actors.server.refusals import Refusal
+
+PATIENCE_SECONDS = 60
+"""How long a client may hold its place while it neither sends nor reads."""
+HEARTBEAT_SECONDS = 15
+"""Proxies drop a quiet connection, and a queue or a long prompt can be quiet for minutes."""
+_SLICE_BYTES = 1 << 16
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.request = Request(scope, receive)
+        self.id = secrets.token_hex(12)
+        self.model = ""
+        """The served name of the model that it went to."""
+        self.status = 499
+        """How it ended. Until it has, this is nginx's code for a client that left."""
+        self._send = send
+        self._sending = anyio.Lock(fast_acquire=True)
+        self._streaming = False
+
+    @asynccontextmanager
+    async def while_connected(self) -> AsyncIterator[None]:
+        """Cancel the block if the client leaves. The body must have been read."""
+
+        async def watch() -> None:
+            while (await self.request.receive())["type"] != "http.disconnect":
+                pass
+            group.cancel_scope.cancel()
+
+        async with open_bare_task_group() as group:
+            group.start_soon(watch)
+            yield
+            group.cancel_scope.cancel()
+
+    async def respond(self, body: object, status: int = 200, headers: Mapping[str, str] = {}) -> None:
+        await self.respond_with(msgspec.json.encode(body), "application/json", status, headers)
+
+    async def respond_with(
+        self, content: bytes, media_type: str, status: int = 200, headers: Mapping[str, str] = {}
+    ) -> None:
+        await self._start(
+            status, {"content-type": media_type, "content-length": str(len(content)), **headers}
+        )
+        # In slices, or the ASGI server would buffer all of it for a client that does not read.
+        starts = range(0, len(content), _SLICE_BYTES)
+        for start in starts[:-1]:
+            await self._write(content[start : start + _SLICE_BYTES])
+        await self._end(content[starts[-1] :], status)
+
+    @asynccontextmanager
+    async def events(self) -> AsyncIterator[None]:
+        """Open a stream of server-sent events. If the block raises, `refuse` ends it."""
+
+        async def beat() -> None:
+            while True:
+                await anyio.sleep(HEARTBEAT_SECONDS)
+                await self._write(b": waiting\n\n")
+
+        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        await self._start(200, {"content-type": "text/event-stream", **headers})
+        self._streaming = True
+        async with open_bare_task_group() as group:
+            group.start_soon(beat)
+            yield
+            group.cancel_scope.cancel()
+        await self._end(b"data: [DONE]\n\n", 200)
+
+    async def send_event(self, body: object) -> None:
+        # A timer for each token is costly. If this stalls, the next heartbeat times out behind it.
+        await self._deliver({"type": "http.response.body", "body": _event(body), "more_body": True})
+
+    async def refuse(self, refusal: Refusal) -> None:
+        if self._streaming:
+            await self._end(_event(refusal.body), refusal.status)
+        else:
+            await self.respond(refusal.body, refusal.status, refusal.headers)
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        pairs = [
+            (name.encode(), value.encode()) for name, value in {**headers, "x-request-id": self.id}.items()
+        ]
+        await self._deliver_in_time({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def _write(self, content: bytes) -> None:
+        await self._deliver_in_time({"type": "http.response.body", "body": content, "more_body": True})
+
+    async def _end(self, content: bytes, status: int) -> None:
+        await self._deliver_in_time({"type": "http.response.body", "body": content})
+        self.status = status
+
+    async def _deliver_in_time(self, message: Message) -> None:
+        with anyio.move_on_after(PATIENCE_SECONDS):
+            return await self._deliver(message)
+        raise ClientDisconnect
+
+    async def _deliver(self, message: Message) -> None:
+        try:
+            async with self._sending:
+                await self._send(message)
+        except OSError:  # This is how servers of ASGI 2.4 report a closed connection.
+            raise ClientDisconnect from None
+
+
+def _event(body: object) -> bytes:
+    # JSON allows these three bare, but clients that split lines as Python does would break there.
+    line = msgspec.json.encode(body)
+    for separator in "\x85\u2028\u2029":
+        line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return b"data: %b\n\n" % line
