@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 
-from benchmarks import embeddings, generation, sessions, speculation, typed
+from benchmarks import embeddings, generation, server, sessions, speculation, typed
 from benchmarks.harness import Setup
 from llama_actors.engine.sizing import usable_cores
 from llama_actors.models import resolve
@@ -19,6 +19,7 @@ WORKLOADS = {
     "idle": sessions.idle,
     "speculation": speculation.speed,
     "acceptance": speculation.acceptance,
+    "server": server.overhead,
     "typed": typed.objects,
     "embed": embeddings.throughput,
     "embed-small-calls": embeddings.small_calls,

@@ -1,0 +1,166 @@
+"""`llama-actors serve`, in a process of its own."""
+
+import asyncio
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from collections import Counter
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import openai
+import pytest
+
+from llama_actors.cli.serve import warn_if_open
+from tests.server.serving import HELLO, chat, client_for, collect, metric, posting, status_of
+from tests.support.driving import gather
+
+pytestmark = pytest.mark.anyio
+
+COMMAND = [sys.executable, "-m", "llama_actors.cli", "serve"]
+ENDLESS = {"stream": True, "logit_bias": {0: -1000, 2: -1000}}
+
+
+@asynccontextmanager
+async def running(*arguments):
+    flags = ["--port", 0, "--threads", 1, "--quiet"]
+    process = await asyncio.create_subprocess_exec(
+        *COMMAND, *map(str, [*arguments, *flags]), stderr=subprocess.PIPE
+    )
+    try:
+        line = (await process.stderr.readline()).decode()
+        address = re.search(r"http://127\.0\.0\.1:(\d+)/v1", line)
+        assert address, line
+        async with client_for(address[1]) as client:
+            yield process, client
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.communicate()
+
+
+def proc(process, name):
+    return Path(f"/proc/{process.pid}/{name}").read_text()
+
+
+def worker_of(process):
+    (child,) = proc(process, f"task/{process.pid}/children").split()
+    return int(child)
+
+
+async def until_refused(port):
+    with anyio.fail_after(30), pytest.raises(OSError, match="connect"):  # noqa: PT012
+        while True:
+            async with await anyio.connect_tcp("127.0.0.1", port):
+                await anyio.sleep(0.02)
+
+
+async def test_it_names_its_models_and_tells_their_kinds(dense, encoders):
+    flags = ["--context-size", 700, "--truncate", "--isolation", "thread", "--api-key", "secret"]
+    async with running(dense, f"vectors={encoders[0]}", encoders[1], *flags) as (_, stranger):
+        client = stranger.with_options(api_key="secret")
+        assert [(model.id, model.kind, model.context_size) async for model in client.models.list()] == [
+            ("dense", "generation", 700),
+            ("vectors", "embedding", 512),
+            ("rank", "reranking", 512),
+        ]
+        assert (
+            await client.embeddings.create(model="vectors", input="bade " * 600)
+        ).usage.total_tokens == 512
+        with pytest.raises(openai.AuthenticationError):
+            await stranger.models.list()
+
+
+async def test_a_stream_outlives_its_worker_and_sigterm_lets_it_finish(dense):
+    async with running(dense) as (process, client):
+        os.kill(worker := worker_of(process), signal.SIGSTOP)
+        stream = await chat(client, max_tokens=50, stream_options={"include_usage": True}, **ENDLESS)
+        process.terminate()
+        await until_refused(client.base_url.port)
+        os.kill(worker, signal.SIGKILL)
+        assert [chunk async for chunk in stream][-1].usage.completion_tokens == 50
+        assert await process.wait() == 0
+        assert b"Traceback" not in await process.stderr.read()
+
+
+@pytest.mark.parametrize("drain_seconds", [0, 600], ids=["deadline", "second signal"])
+async def test_requests_that_outlast_the_drain_are_told_why(dense, drain_seconds):
+    async with running(dense, "--slots", 1, "--drain-seconds", drain_seconds) as (process, client):
+        async with posting(client.base_url.port, b"{", framing="Content-Length: 100"):
+            stream = await chat(client, n=100, **ENDLESS)
+            process.send_signal(signal.SIGINT)
+            if drain_seconds:
+                await until_refused(client.base_url.port)
+                process.send_signal(signal.SIGINT)
+            with pytest.raises(openai.APIError) as caught:
+                [chunk async for chunk in stream]
+            assert (caught.value.code, await process.wait()) == ("model_stopped", 0)
+        assert await process.stderr.read() == b""
+
+
+async def test_500_clients_at_a_full_queue_get_an_answer_or_429_in_bounded_memory(dense):
+    async def visit(statuses):
+        body = {"messages": HELLO, "max_tokens": 2, "user": "x" * 50_000}
+        async with posting(client.base_url.port, body) as reader:
+            statuses[await status_of(reader)] += 1
+
+    async def crowd():
+        async def release():
+            with anyio.fail_after(30):
+                while statuses.total() < 490:
+                    await anyio.sleep(0.01)
+            os.kill(worker, signal.SIGCONT)
+
+        statuses = Counter()
+        os.kill(worker := worker_of(process), signal.SIGSTOP)
+        try:
+            await gather(release(), *(visit(statuses) for _ in range(500)))
+        finally:
+            os.kill(worker, signal.SIGCONT)
+        assert statuses == {200: 10, 429: 490}
+        return int(re.search(r"VmHWM:\s*(\d+)", proc(process, "status"))[1]) << 10
+
+    async with running(dense, "--slots", 2, "--max-queue", 8) as (process, client):
+        await collect(chat(client, max_tokens=1, stream=True))
+        first, *_, last = [await crowd() for _ in range(4)]
+        assert last - first < 20 << 20  # Each crowd sends 25 MB.
+        assert await metric(client, "active") == await metric(client, "queued") == 0
+
+
+async def test_flags_reach_the_model(hybrid, tmp_path):
+    (template := tmp_path / "template.jinja").write_text("{{ messages[0].content }}")
+    flags = ["--speculation", "mtp", "--draft-tokens", 2, "--chat-template-file", template]
+    async with running(hybrid, *flags, "--isolation", "thread", "--no-flash-attention") as (_, client):
+        completion = await chat(client, max_tokens=20, temperature=0)
+        assert completion.usage.prompt_tokens == len("hello")
+        assert await metric(client, "drafted_tokens_total") > 0
+
+
+def test_a_port_in_use_is_one_line_before_any_model_is_sought():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        arguments = ["/no/such.gguf", "--port", str(taken.getsockname()[1])]
+        result = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n"), "in use" in result.stderr) == (1, 1, True)
+
+
+def test_without_the_extra_it_says_how_to_install_it():
+    program = (
+        "import sys; sys.modules.update(starlette=None, uvicorn=None, prometheus_client=None);"
+        "from llama_actors.cli import main; main()"
+    )
+    result = subprocess.run([sys.executable, "-c", program, "serve", "x"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "pip install 'llama-actors[server]'" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("address", "key", "warns"),
+    [("0.0.0.0", None, True), ("::", None, True), ("0.0.0.0", "key", False), ("::1", None, False)],
+)
+def test_it_warns_only_if_it_is_open_without_a_key(capsys, address, key, warns):
+    warn_if_open(address, key)
+    assert ("warning" in capsys.readouterr().err) == warns

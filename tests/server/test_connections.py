@@ -1,0 +1,133 @@
+"""Clients that leave, stall or come in crowds."""
+
+from contextlib import AsyncExitStack
+
+import anyio
+import openai
+import pytest
+
+from llama_actors import open_embedder
+from llama_actors.server import admission, exchange
+from tests.embeddings.encoders import mixed_texts
+from tests.server.serving import HELLO, chat, collect, posting, serving, status_of, until_counted
+from tests.support.driving import open_tiny, until, until_idle
+from tests.support.gate import gate
+from tests.support.tiny import words
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize(("state", "steps"), [("queued", 1), ("prefilling", 2), ("generating", 15)])
+async def test_a_disconnect_cancels_its_request(dense, stream, state, steps):
+    body = {"messages": [{"role": "user", "content": words(600)}], "stream": stream, "temperature": 0}
+    async with open_tiny(dense, slots=1) as model, serving({"chat": model}) as client:
+        with gate(after=steps) as held:
+            async with AsyncExitStack() as stack:
+                if state == "queued":
+                    await stack.enter_async_context(model.stream("first"))
+                async with posting(client.base_url.port, body):
+                    await held.reached()
+                    await until(
+                        lambda: (model.stats().active, model.stats().queued) == (1, state == "queued")
+                    )
+                await until_counted(client, status="499")
+        await until_idle(model)
+        stats = model.stats()
+        assert stats.completion_tokens < 15
+        assert stats.prefilled_tokens < {"queued": 64, "prefilling": 300, "generating": 700}[state]
+        assert (await chat(client, max_tokens=1)).choices
+
+
+async def test_closing_the_clients_stream_cancels_every_choice(client, model):
+    before = model.stats().completion_tokens
+    with gate(after=3):
+        async with await chat(client, stream=True, n=6) as stream:
+            await anext(stream)
+        await until_counted(client, status="499")
+    await until_idle(model)
+    assert model.stats().completion_tokens - before <= 4 * 4
+
+
+async def test_a_disconnect_drops_the_texts_not_yet_embedded(encoders):
+    async with open_embedder(encoders[0], threads=1) as pool, serving({"embed": pool}) as client:
+        async with posting(client.base_url.port, {"input": mixed_texts(1, 500) * 2048}, "/v1/embeddings"):
+            await until(lambda: pool.stats().queued)
+        await until_counted(client, status="499")
+        assert (pool.stats().queued, pool.stats().texts < 2048) == (0, True)
+
+
+@pytest.mark.parametrize("keeper", ["server", "model"])
+async def test_a_full_queue_is_429_until_a_place_is_free(dense, encoders, keeper):
+    async with (
+        open_tiny(dense, slots=1, max_queue=1 if keeper == "model" else None) as model,
+        open_embedder(encoders[0], threads=1) as pool,
+        serving({"chat": model, "embed": pool}, max_queue=1 if keeper == "server" else 9) as client,
+    ):
+        with gate():
+            async with await chat(client, stream=True, n=2):
+                for stream in (False, True):
+                    with pytest.raises(openai.RateLimitError) as caught:
+                        await chat(client, stream=stream)
+                    assert caught.value.response.headers["retry-after"] == "1"
+                assert (await client.embeddings.create(model="embed", input="open")).data
+            await until_counted(client, status="499")
+        assert len((await chat(client, n=2, max_tokens=1)).choices) == 2
+
+
+async def test_more_choices_than_could_ever_wait_are_not_worth_retrying(model):
+    async with serving({"chat": model}, max_queue=0) as client:
+        with pytest.raises(openai.BadRequestError) as caught:
+            await chat(client, n=5)
+    assert caught.value.param == "n"
+
+
+async def test_a_body_over_the_limit_is_refused_declared_or_not(model):
+    async with serving({"chat": model}, max_body_bytes=1000) as client:
+        with pytest.raises(openai.APIStatusError, match="1,000 bytes") as caught:
+            await chat(client, user="x" * 3_000_000)
+        assert caught.value.status_code == 413
+        unfinished = b"258\r\n%b\r\n" % (b" " * 600) * 2
+        async with posting(client.base_url.port, unfinished, framing="Transfer-Encoding: chunked") as reader:
+            assert await status_of(reader) == 413
+        assert (await chat(client, max_tokens=1)).choices
+
+
+async def test_bodies_in_flight_share_one_budget(model, monkeypatch):
+    monkeypatch.setattr(admission, "SPARE_BODY_BYTES", 0)
+    async with serving({"chat": model}, max_body_bytes=1000) as client:
+        with gate():
+            async with await chat(client, stream=True, user="x" * 600):
+                with pytest.raises(openai.RateLimitError, match="large requests"):
+                    await chat(client, user="x" * 600)
+            await until_counted(client, status="499")
+        assert (await chat(client, user="x" * 600, max_tokens=1)).choices
+
+
+async def test_an_upload_that_stalls_is_given_up(client, monkeypatch):
+    monkeypatch.setattr(admission, "PATIENCE_SECONDS", 0.01)
+    async with posting(client.base_url.port, b"{", framing="Content-Length: 100") as reader:
+        assert await status_of(reader) == 408
+
+
+async def test_a_waiting_stream_gets_heartbeats_that_clients_pass_over(client, monkeypatch):
+    monkeypatch.setattr(exchange, "HEARTBEAT_SECONDS", 0.001)
+    with gate():
+        stream = await chat(client, stream=True, max_tokens=2)
+        async with posting(client.base_url.port, {"messages": HELLO, "stream": True}) as reader:
+            with anyio.fail_after(30):
+                await reader.readuntil(b": waiting\n\n")
+    assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
+
+
+async def test_a_model_that_stops_ends_its_stream_with_an_error(dense):
+    models = {}
+    async with serving(models) as client:
+        async with open_tiny(dense) as models["chat"]:
+            stream = await chat(client, stream=True, n=8)
+        with pytest.raises(openai.APIError) as caught:
+            [chunk async for chunk in stream]
+        assert caught.value.code == "model_stopped"
+        with pytest.raises(openai.InternalServerError) as caught:
+            await collect(chat(client, stream=True))
+        assert caught.value.status_code == 503
