@@ -190,3 +190,9 @@ def test_reasoning_is_not_allowed_once_the_template_has_closed_it():
 def test_a_choice_of_no_offered_tool_is_refused(tools, choice):
     with pytest.raises(ValueError, match="tool_choice"):
         family("hermes").format.grammar("", tools, choice, False, json.dumps)
+
+
+def test_strict_tools_leave_every_format_free_to_answer_or_to_call(vocabulary):
+    strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+    assert vocabulary.accepts(vocabulary.model.written("It may rain."), "auto", tools=strict)
+    assert vocabulary.accepts(vocabulary.model.written(calls=(FORECAST,)), "auto", tools=strict)

@@ -53,7 +53,7 @@ BAD = [
     (CHAT, "choices", "yes"),
     (CHAT, "tools", [{"type": "custom", "custom": {"name": "f"}}]),
     (CHAT, "tools", [{"type": "function", "function": {"name": "two words"}}]),
-    (CHAT, "tools", [{"type": "function", "function": {"name": "f", "strict": True}}]),
+    (CHAT, "tools", [{"type": "function", "function": {"name": "not a name"}}]),
     (CHAT, "tool_choice", "required"),
     (CHAT, "tool_choice", {"type": "function", "function": {"name": "absent"}}),
     (CHAT, "functions", [{"name": "f"}]),

@@ -320,3 +320,19 @@ async def test_a_tool_that_leaks_a_cancellation_is_named(model):
 
     with saying(call("leaky")), pytest.raises(RuntimeError, match="leaky"):
         await model.generate("go", tools=[leaky])
+
+
+async def test_a_strict_tool_is_constrained_even_when_the_model_chooses_to_call_it(model):
+    parameters = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    (opener,) = await model.tokenize("<tool_call>", special=True)
+    (comma,) = await model.tokenize(",")
+    options = {
+        "thinking": False,
+        "logit_bias": {opener: 100, comma: 50, 2: 70},
+        "temperature": 0,
+        "max_tokens": 90,
+    }
+    reply = await model.generate(
+        "go", tools=[{"name": "lamp", "parameters": parameters, "strict": True}], **options
+    )
+    assert reply.tool_calls[0].arguments.keys() == {"on"}

@@ -5,7 +5,6 @@ closed fails just as an async one does.
 """
 
 import asyncio
-import math
 import os
 import threading
 from collections.abc import Awaitable, Callable
@@ -86,9 +85,6 @@ class Loop:
 
 async def _root() -> None:
     """anyio keeps its worker threads for as long as the loop's first task lives."""
-    # Tools that call the model could hold every worker while they wait for one. Their callers' own threads
-    # are limit enough.
-    anyio.to_thread.current_default_thread_limiter().total_tokens = math.inf
     await anyio.sleep_forever()
 
 

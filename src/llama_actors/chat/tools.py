@@ -110,6 +110,7 @@ class _Described(msgspec.Struct):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 def _from_dict(where: str, tool: object) -> dict[str, Any]:
@@ -130,7 +131,7 @@ def _from_dict(where: str, tool: object) -> dict[str, Any]:
         "name": given.name,
         "description": given.description or "",
         "parameters": {"type": "object"} | parameters,
-    }
+    } | ({"strict": True} if given.strict else {})
 
 
 class _Function:

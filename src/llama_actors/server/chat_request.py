@@ -106,9 +106,6 @@ def _read_tools(fields: Fields, order: Order) -> None:
             tools, choice = _only(tools, {function.name}), "required"
         case _Allowed(subset):
             tools, choice = _only(tools, {tool.function.name for tool in subset.tools}), subset.mode
-    if choice in (None, "auto") and any(map(_is_strict, tools)):
-        message = "strict tools need tool_choice to require a call; otherwise arguments are not constrained"
-        raise Refusal(message, field="tools", code="unsupported_value")
     if tools:
         order.set("tools", tools)
         order.set("tool_choice", choice)
@@ -128,13 +125,6 @@ def _name_of(tool: Json) -> str | None:
         case {"function": {"name": str(name)}}:
             return name
     return None
-
-
-def _is_strict(tool: Json) -> bool:
-    match tool:
-        case {"function": {"strict": True}}:
-            return True
-    return False
 
 
 def _read_thinking(fields: Fields, order: Order, template: str) -> None:

@@ -72,10 +72,11 @@ class Format:
 
         `answer` says that a sub-grammar `@answer` exists. `spell` gives the Lark for one marker.
         """
-        offered = self._parameters(tools)
+        offered = {name: _closed(parameters) for name, parameters in self._parameters(tools).items()}
+        strict = self.name == "generic" or any(tool["function"].get("strict") for tool in tools or ())
         kind: Literal["free", "constrained"] = "constrained" if answer else "free"
         if tool_choice in ("auto", "none"):
-            if not answer and (not offered or (tool_choice == "auto" and self.name != "generic")):
+            if not answer and (not offered or (tool_choice == "auto" and not strict)):
                 return None
             expected = Expected(prompt_tail, offered if tool_choice == "auto" else {}, kind, MOST_CALLS)
         elif tool_choice == "required" and offered:
@@ -110,3 +111,17 @@ class Format:
             }
             for tool in tools or ()
         ]
+
+
+def _closed(parameters: Schema) -> Schema:
+    """A function takes the arguments that it lists. Left free, a small model goes on inventing others."""
+    plain = parameters.keys() <= {"type", "properties", "required", "title", "description", "$defs"}
+    listed, required = parameters.get("properties"), parameters.get("required", [])
+    if (
+        plain
+        and isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(name in list(listed) for name in required)
+    ):
+        return {**parameters, "additionalProperties": False}
+    return parameters
