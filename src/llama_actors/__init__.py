@@ -1,6 +1,6 @@
 """An asyncio and trio actor runtime for concurrent llama.cpp generation.
 
-What this module, `actors`, `blocking` and `testing` export is the public API. The rest may change.
+What this module, `actors`, `blocking`, `server` and `testing` export is the public API. The rest may change.
 """
 
 from llama_actors.actors import (

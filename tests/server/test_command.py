@@ -154,7 +154,7 @@ def test_without_the_extra_it_says_how_to_install_it():
     )
     result = subprocess.run([sys.executable, "-c", program, "serve", "x"], capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
-    assert "pip install 'llama-actors[server]'" in result.stderr
+    assert "pip install '.[server]'" in result.stderr
 
 
 @pytest.mark.parametrize(

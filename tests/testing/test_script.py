@@ -13,7 +13,7 @@ import pytest
 from llama_actors import (
     ActorCrashed,
     ActorStopped,
-    InvalidConstraint,
+    InvalidOutput,
     LoadError,
     Message,
     ModelSpec,
@@ -52,7 +52,7 @@ async def test_text_goes_in_and_comes_out_exactly(text):
 async def test_a_list_is_given_out_in_order_and_then_runs_out():
     async with open_model(Script(["one", "two"])) as model:
         assert [(await model.generate("same", seed=1)).text for _ in range(2)] == ["one", "two"]
-        with pytest.raises(InvalidConstraint, match="replies have run out"):
+        with pytest.raises(InvalidOutput, match="replies have run out"):
             await model.generate("same")
         assert model.stats().restarts == 0
 
@@ -66,7 +66,7 @@ async def test_a_function_answers_each_of_many_concurrent_prompts():
 @pytest.mark.parametrize(("function", "cause"), [(lambda _: 1 / 0, "ZeroDivisionError"), (len, "not int")])
 async def test_a_faulty_function_fails_its_request_and_is_named(function, cause):
     async with open_model(Script(function)) as model:
-        with pytest.raises(InvalidConstraint, match=cause):
+        with pytest.raises(InvalidOutput, match=cause):
             await (await model.session("a")).send("hi")
 
 
@@ -102,7 +102,7 @@ async def test_a_typed_reply_can_follow_reasoning(thinking, reasoning):
 @pytest.mark.parametrize("text", ["yep", "ye", "yes!"])
 async def test_a_reply_that_breaks_its_constraint_is_refused_and_not_bent(text):
     async with open_model(Script(text)) as model:
-        with pytest.raises(InvalidConstraint, match=f"the reply {text!r} breaks"):
+        with pytest.raises(InvalidOutput, match=f"the reply {text!r} breaks"):
             await model.generate("hi", choices=["yes", "no"])
 
 

@@ -1,6 +1,7 @@
 """Makes prompts, in worker threads."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
@@ -36,10 +37,15 @@ class Prompt:
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
         self.tokenizer = tokenizer
-        self._source = template
+        self.source = template
         # One at a time keeps requests in the order they were made. Long texts have a line of their own.
         self._short, self._long = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
         self.grammar_threads = anyio.CapacityLimiter(4)
+
+    async def warm_up(self) -> None:
+        """Compile the template while the weights load. A fault in it is for each chat to report."""
+        with suppress(ValueError):
+            await self._in_line(0, lambda: (self.template, self.format))
 
     async def chat(self, messages: Sequence[Message], shaping: Shaping = PLAIN) -> Prompt:
         if not messages:
@@ -73,17 +79,17 @@ class Prompts:
     def template(self) -> "ChatTemplate":
         from llama_actors.chat.template import ChatTemplate  # Jinja2 is slow to import.
 
-        if self._source is None:
+        if self.source is None:
             raise ValueError(
                 "this model has no chat template; use complete(), or open it with chat_template=..."
             )
-        return ChatTemplate(self._source)
+        return ChatTemplate(self.source)
 
     @cached_property
     def format(self) -> "Format":
         from llama_actors.chat.formats import choose_format
 
-        return choose_format(self._source)
+        return choose_format(self.source)
 
     def _render(self, messages: Sequence[Message], shaping: Shaping) -> Prompt:
         tokenizer = self.tokenizer

@@ -89,7 +89,7 @@ def serve(
 ) -> None:
     """Serve models through OpenAI's HTTP API."""
     if not all(map(find_spec, _EXTRA)):
-        raise ValueError("serve needs more packages: pip install 'llama-actors[server]'")
+        raise ValueError("serve needs the server extra: in the source folder, run pip install '.[server]'")
     from llama_actors.server import create_app
     from llama_actors.server.hosting import listen, serve_until_signal
 

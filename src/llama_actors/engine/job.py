@@ -99,6 +99,7 @@ class Job:
 
     def _keep_one(self, sample: Sample, output: Output) -> Ending | None:
         if (token := sample[0]) < 0:
+            output.error = "no token can be chosen: the model's logits are not numbers, or all are banned"
             return "failed"
         if self._matcher:
             self._matcher.accept([token])

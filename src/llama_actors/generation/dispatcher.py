@@ -121,12 +121,7 @@ class Dispatcher:
         self.totals["drafted_tokens"] += output.drafted
         self.totals["accepted_tokens"] += output.accepted
         if output.ending == "failed":
-            self._end(
-                number,
-                InvalidOutput(
-                    "no token can be chosen: the model's logits are not numbers, or all are banned"
-                ),
-            )
+            self._end(number, InvalidOutput(output.error))
         elif output.ending == "refused":
             self._end(number, InvalidConstraint(output.error))
         elif output.ending:

@@ -46,6 +46,7 @@ class ModelActor(Child[Model]):
     name = "model"
     _sessions: Sessions
     _tasks: TaskGroup
+    _prompts: Prompts
 
     def __init__(self, source: StrPath, options: Mapping[str, Any]) -> None:
         if "max_restarts" in options or "period" in options:
@@ -69,7 +70,7 @@ class ModelActor(Child[Model]):
 
     async def run(self, incarnation: Incarnation) -> None:
         self._vitals.restarts, self._status = incarnation.number, incarnation.status
-        self._files = files = self._files or await find_files(self._source, self._options, self._show)
+        self._files = files = self._files or await self._find_files()
         spec = ModelHostSpec(weights_settings(self._options, files.parts))
         link = STAND_INS.get(files.parts[0], connect)(spec, self._options.get("isolation", "thread"))
         lost = False
@@ -95,6 +96,13 @@ class ModelActor(Child[Model]):
         if service := self._service:
             service.engines.detach(reason)
             service.dispatcher.fail(reason)
+
+    async def _find_files(self) -> ModelFiles:
+        files = await find_files(self._source, self._options, self._show)
+        template = self._options.get("chat_template", files.metadata.get("tokenizer.chat_template"))
+        self._prompts = Prompts(files.tokenizer, template)
+        self._tasks.start_soon(self._prompts.warm_up)
+        return files
 
     async def _live(self, link: Link, files: ModelFiles, incarnation: Incarnation) -> None:
         watchdog = Watchdog(link, self._options.get("hang_seconds", HANG_SECONDS))
@@ -156,14 +164,13 @@ class ModelActor(Child[Model]):
         self._settings = replace(
             self._settings, context_size=limits.context_size, slots=limits.slots, cache_size=limits.cache_size
         )
-        template = self._options.get("chat_template", files.metadata.get("tokenizer.chat_template"))
-        prompts = Prompts(files.tokenizer, template)
+        prompts = self._prompts
         service = self._service = Service(
             prompts, sampling_defaults(files.metadata), limits, self._options.get("max_queue"), self._tasks
         )
         self._sessions.serve(service, self._settings)
         self.handle = Model(
-            service, self._sessions, describe(files, limits, template), self._vitals, self._status
+            service, self._sessions, describe(files, limits, prompts.source), self._vitals, self._status
         )
         return service
 

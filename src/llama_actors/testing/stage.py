@@ -71,7 +71,7 @@ class _ScriptedLink(ThreadLink):
             command = self._stage.cast(command) if isinstance(command, Submit) else command
         except Exception as error:
             message = f"the script cannot answer: {type(error).__name__}: {error}"
-            refusal = Output(command.request, ending="refused", error=message)
+            refusal = Output(command.request, ending="failed", error=message)
             self._emit(Report(command.engine, Gauges(), outputs=[refusal]))
         else:
             super().send(command)
