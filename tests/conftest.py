@@ -4,7 +4,7 @@ from llama_actors.models import resolve
 from tests.support import tiny
 
 
-@pytest.fixture(scope="session", params=["asyncio", "trio"])
+@pytest.fixture(scope="module", params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param
 

@@ -17,6 +17,12 @@ class Kind:
         return open_tiny(self.path, speculation=self.speculation, **options)
 
 
+@pytest.fixture
+def anyio_backend():
+    """What these tests check happens on the decode thread, so one event loop will do."""
+    return "asyncio"
+
+
 @pytest.fixture(params=["dense", "sliding_window", "hybrid", "hybrid with MTP"])
 def kind(request):
     name, _, drafter = request.param.partition(" with ")

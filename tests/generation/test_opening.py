@@ -126,11 +126,14 @@ async def test_progress_arrives_on_the_event_loop_and_reaches_the_end(dense, iso
 
 @pytest.mark.parametrize("isolation", ["thread", "process"])
 async def test_loading_can_be_cancelled(smollm, isolation):
+    earlier = set(threading.enumerate())
     with anyio.CancelScope() as scope:
         async with open_model(smollm, isolation=isolation, progress=lambda step: scope.cancel()):
             await anyio.sleep_forever()
     assert scope.cancelled_caught
-    await until(lambda: not any("llama-actors" in thread.name for thread in threading.enumerate()))
+    await until(
+        lambda: not any("llama-actors" in thread.name for thread in {*threading.enumerate()} - earlier)
+    )
 
 
 async def test_the_blocks_own_exception_leaves_it_bare(dense):

@@ -8,6 +8,12 @@ from tests.support.tiny import words
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture
+def anyio_backend():
+    """What these tests check happens on the decode thread, so one event loop will do."""
+    return "asyncio"
+
+
 @pytest.fixture(scope="module")
 def sidecar(tiny_folder):
     return tiny.write_hybrid(tiny_folder / "head.gguf", trunk=False)
