@@ -1,6 +1,7 @@
 import math
 from collections import Counter
 
+import anyio
 import pytest
 
 from llama_actors import InvalidOutput
@@ -148,3 +149,20 @@ async def test_a_reader_that_does_not_read_holds_up_nobody(model):
     async with model.stream(words(5), max_tokens=200) as unread:
         await until_idle(model)
         assert len((await drain(unread))[0]) == 200
+
+
+async def test_a_reader_catches_up_in_few_turns_of_a_busy_loop_without_starving_it(model):
+    turns = 0
+
+    async def count_turns():
+        nonlocal turns
+        while True:
+            await anyio.lowlevel.checkpoint()
+            turns += 1
+
+    async with model.stream(words(5), max_tokens=320) as stream, anyio.create_task_group() as group:
+        await until_idle(model)
+        group.start_soon(count_turns)
+        await drain(stream)
+        group.cancel_scope.cancel()
+    assert 5 <= turns <= 20

@@ -50,7 +50,8 @@ async def test_greedy_text_equals_plain_text(hybrid, trunk, sidecar, count, setu
     plain, _ = await replies(hybrid, count, GREEDY | {"max_tokens": 120})
     for reply, expected in zip(drafted, plain, strict=True):
         assert_same(reply, expected)
-    assert 0.3 < acceptance < 1
+    # How much "auto" drafts depends on the clock, and a few drafts can all hit or all miss.
+    assert any(reply.usage.drafted_tokens for reply in drafted) if setup == "auto" else 0.3 < acceptance < 1
 
 
 async def test_the_head_is_fed_the_right_hidden_rows(hybrid, tmp_path):

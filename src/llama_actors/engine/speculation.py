@@ -13,7 +13,9 @@ from llama_actors.engine.tokens import Tokens
 _MATCH_LENGTHS = (8, 4, 2)
 _STEPS_TO_FORGET = 2000
 """So that one slow step cannot rule a length out for good."""
-_LEAST_GAIN = 1.05
+_LEAST_GAIN = 1.1
+_PRIOR_GUESSES = 3
+"""The weight of a drafter's usual acceptance, so that one or two lucky guesses start nothing."""
 _MEMORY = 0.95
 """How much of a job's record of hits survives each new guess."""
 
@@ -120,7 +122,9 @@ class Speculator:
             return self._longest
         if streams not in self._plain_seconds:
             return 0
-        acceptance = (job.hits + self._drafter.prior_acceptance) / (job.guesses + 1)
+        acceptance = (job.hits + _PRIOR_GUESSES * self._drafter.prior_acceptance) / (
+            job.guesses + _PRIOR_GUESSES
+        )
         best, best_gain, expected_tokens = 0, _LEAST_GAIN, 1.0
         for length in range(1, self._longest + 1):
             expected_tokens += acceptance**length

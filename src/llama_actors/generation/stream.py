@@ -4,10 +4,12 @@ from collections.abc import Awaitable, Callable
 from typing import Self, TypeAlias
 
 from anyio import get_current_task
-from anyio.lowlevel import checkpoint
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from llama_actors.generation.call import Call
 from llama_actors.replies import Done, Event, Reply
+
+_EVENTS_PER_YIELD = 32
 
 Start: TypeAlias = Callable[[Call], Awaitable[None]]
 """Hands a call to whatever will serve it."""
@@ -54,7 +56,8 @@ class Stream:
         if call.reader is not None:
             call.reader = get_current_task().id
         if call.unread or call.ending:
-            await checkpoint()
+            # On a busy loop, yielding for every event would leave a reader ever further behind.
+            await (checkpoint_if_cancelled() if len(call.read) % _EVENTS_PER_YIELD else checkpoint())
         while not self._finished:
             if call.unread:
                 call.read.append(call.unread[0])
