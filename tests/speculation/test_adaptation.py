@@ -38,8 +38,8 @@ def compute_bound(rows):
 
 
 @pytest.mark.parametrize("drafter", ["prompt_lookup", "mtp"])
-def test_drafts_grow_long_when_they_hit_and_are_cheap(drafter):
-    assert drafts_per_step(looping, memory_bound, drafter=drafter) >= 6
+def test_drafts_grow_to_the_limit_when_they_hit_and_are_cheap(drafter):
+    assert drafts_per_step(looping, memory_bound, drafter=drafter) == 8
 
 
 def test_drafting_stops_when_the_head_misses():

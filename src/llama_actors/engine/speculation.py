@@ -3,7 +3,7 @@
 A guess never becomes output by itself: the request's own sampler has to choose the same token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from llama_actors.engine.backend import Backend
@@ -73,7 +73,7 @@ class Speculator:
         self._guesses: dict[Job, list[int]] = {}
         self._steps = 0
         self._plain_seconds: dict[int, float] = {}  # A step without drafts, by its number of streams.
-        self._costs: dict[tuple[int, int], float] = {}  # See `_cost`.
+        self._costs: dict[tuple[int, int], float] = {}  # By streams, and drafts for each.
 
     def draft(self, streams: list[Job], spare_rows: int) -> dict[Job, list[int]]:
         self._guesses = {}
@@ -109,13 +109,18 @@ class Speculator:
         if self._steps % _STEPS_TO_FORGET == 0:
             self._costs.clear()
 
-    def _cost(self, streams: int, length: int) -> float:
-        """What this many drafts add to a stream's share of a step, as a multiple of that share.
+    def _costs_by_length(self, streams: int) -> Iterator[tuple[int, float]]:
+        """What each number of drafts adds to a stream's share of a step, as a multiple of that share.
 
         It is far from linear, since kernels favour some numbers of rows. So each length is measured by
-        itself. Until then the guess is hopeful, though less so the fuller the batch is.
+        itself. Until then the guess is hopeful: less so the fuller the batch is, and more so if shorter
+        drafts have proved cheap.
         """
-        return self._costs.get((streams, length), length * streams / (streams + 3))
+        per_row = streams / (streams + 3)
+        for length in range(1, self._longest + 1):
+            cost = self._costs.get((streams, length), length * per_row)
+            per_row = min(per_row, cost / length)
+            yield length, cost
 
     def _best_length(self, job: Job, streams: int) -> int:
         if not self._adaptive:
@@ -126,8 +131,8 @@ class Speculator:
             job.guesses + _PRIOR_GUESSES
         )
         best, best_gain, expected_tokens = 0, _LEAST_GAIN, 1.0
-        for length in range(1, self._longest + 1):
+        for length, cost in self._costs_by_length(streams):
             expected_tokens += acceptance**length
-            if (gain := expected_tokens / (1 + self._cost(streams, length))) > best_gain:
+            if (gain := expected_tokens / (1 + cost)) > best_gain:
                 best, best_gain = length, gain
         return best
