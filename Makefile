@@ -11,13 +11,17 @@ llama_ROOT ?= $(BUILDS)/$(PIN)-$(firstword $(shell echo '$(LLAMA_FLAGS)' | cksum
 INSTALLED := .venv/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR) $(SANITIZE)' | cksum))
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* vendor/llama.cpp/*)
 
-.PHONY: demo test lint install bench soak clean
+.PHONY: demo test test-ray lint install bench soak upgrade clean
 
 demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# Ray looks up outside addresses by itself, so it gets a network that has only loopback.
+test-ray: install
+	unshare --map-root-user --net $(BIN)/python -m tests.support.loopback $(BIN)/pytest -m ray $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -34,6 +38,9 @@ ASAN := LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=
 
 soak: install
 	$(if $(SANITIZE),$(ASAN)) $(BIN)/python -m tests.support.soak $(ARGS)
+
+upgrade: .venv/ready
+	$(BIN)/python -m tools.upgrade $(TO) $(ARGS)
 
 install: $(INSTALLED)
 
