@@ -1,6 +1,5 @@
 """Gives batches to workers and results to calls, and finds the text to blame for a crash."""
 
-import os
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from llama_actors.actors.tasks import Signal
 from llama_actors.embeddings.packing import Packer, Row
 from llama_actors.embeddings.protocol import Embed, Embedded, Shape
 from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError
+from llama_actors.generation.forks import ForkGuard
 from llama_actors.transport.link import Link
 
 _FLOAT_BYTES = 4
@@ -57,7 +57,7 @@ class Dispatcher:
         self._idle: list[int] = []
         self._crash_unexplained = False
         self._stopped: ActorStopped | None = None
-        self._pid = os.getpid()
+        self._forks = ForkGuard("pool")
 
     @property
     def active(self) -> int:
@@ -68,8 +68,7 @@ class Dispatcher:
         return len(self._packer) + sum(len(self._wanted(batch)) for batch in self._retries)
 
     def check_usable(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError("this pool belongs to the process that forked this one; open another here")
+        self._forks.check()
         if self._stopped:
             raise afresh(self._stopped)
 

@@ -1,6 +1,5 @@
 """The way in for a request, whether it comes from a model's handle or from a session."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +15,7 @@ from llama_actors.errors import ContextOverflow, LlamaError, Overloaded
 from llama_actors.generation.call import Call
 from llama_actors.generation.dispatcher import Dispatcher
 from llama_actors.generation.engines import SHARED, Engines
+from llama_actors.generation.forks import ForkGuard
 from llama_actors.generation.options import Options, parse_options
 from llama_actors.generation.request import Request
 from llama_actors.replies import Reply
@@ -36,13 +36,10 @@ class Service:
         self._defaults = defaults
         self._max_queue = max_queue
         self._preparing = 0
-        self._pid = os.getpid()
+        self._forks = ForkGuard("model")
 
     def check_usable(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError(
-                "this model was opened before a fork, and belongs to the parent; open it in this process"
-            )
+        self._forks.check()
         if self.engines.stopped:
             raise afresh(self.engines.stopped)
 
