@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 import anyio
+from msgspec import structs
 
 from llama_actors.actors import Child, ChildStatus, Incarnation
 from llama_actors.actors.tasks import in_thread, open_bare_task_group
@@ -56,7 +57,8 @@ class PoolActor(Child[Embedder]):
 
     async def run(self, incarnation: Incarnation) -> None:
         self._vitals.restarts = incarnation.number
-        link = connect(self._spec, self._options.get("isolation", "thread"))
+        weights = structs.replace(self._spec.weights, restarted=incarnation.number > 0)
+        link = connect(structs.replace(self._spec, weights=weights), self._options.get("isolation", "thread"))
         watchdog = Watchdog(link, self._options.get("hang_seconds", HANG_SECONDS))
         crashed = False
         try:

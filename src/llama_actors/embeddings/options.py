@@ -10,6 +10,7 @@ from llama_actors.embeddings.protocol import Pooling, WorkerSettings
 from llama_actors.engine.sizing import usable_cores
 from llama_actors.errors import LoadError
 from llama_actors.progress import Progress
+from llama_actors.runtime.devices import RpcOptions, parse_rpc_options
 from llama_actors.runtime.loading import ModelFiles
 from llama_actors.validation import checked, checked_text
 
@@ -30,7 +31,7 @@ class EmbedOptions(TypedDict, total=False):
     overflow: Overflow | None
 
 
-class EmbedderOptions(EmbedOptions, total=False):
+class EmbedderOptions(EmbedOptions, RpcOptions, total=False):
     """docs/embeddings.md describes each."""
 
     quantization: str | None
@@ -64,7 +65,7 @@ def parse_embedder_options(given: Mapping[str, Any]) -> dict[str, Any]:
             f"threads ({options['threads']}) is for the whole pool, so it cannot be less than workers "
             f"({options['workers']})"
         )
-    return {"kind": "document", "normalize": True, "overflow": "raise"} | options
+    return {"kind": "document", "normalize": True, "overflow": "raise"} | options | parse_rpc_options(options)
 
 
 def check_dimensions(options: Mapping[str, Any], width: int) -> None:

@@ -11,6 +11,10 @@ class WeightsSettings(Struct, frozen=True, kw_only=True):
     split_mode: str = "layer"
     main_gpu: int = 0
     tensor_split: tuple[float, ...] = ()
+    rpc_servers: tuple[str, ...] = ()
+    rpc_patience_seconds: float = 300.0
+    restarted: bool = False
+    """Whether these weights have been loaded before. If so, an absent RPC server is waited for."""
     mtp: Literal["off", "if present", "required"] = "off"
     head: bytes | None = None
     cache_dir: bytes | None = None

@@ -71,7 +71,8 @@ class ModelActor(Child[Model]):
     async def run(self, incarnation: Incarnation) -> None:
         self._vitals.restarts, self._status = incarnation.number, incarnation.status
         self._files = files = self._files or await self._find_files()
-        spec = ModelHostSpec(weights_settings(self._options, files.parts))
+        weights = weights_settings(self._options, files.parts)
+        spec = ModelHostSpec(replace(weights, restarted=incarnation.number > 0))
         link = STAND_INS.get(files.parts[0], connect)(spec, self._options.get("isolation", "thread"))
         lost = False
         try:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta
 
@@ -11,6 +11,7 @@ from llama_actors.engine.settings import ContextSettings, WeightsSettings
 from llama_actors.generation.adapters import Adapters, StrPath, absolute, parse_adapters
 from llama_actors.models import cache_root
 from llama_actors.progress import Progress
+from llama_actors.runtime.devices import RpcOptions, parse_rpc_options
 from llama_actors.validation import checked, converted
 
 KvType: TypeAlias = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
@@ -42,7 +43,7 @@ class PromptLookup:
         converted("draft_tokens", self.draft_tokens, _DraftTokens)
 
 
-class ModelOptions(TypedDict, total=False):
+class ModelOptions(RpcOptions, total=False):
     """`None` is the same as leaving an option out. docs/model-options.md describes each."""
 
     quantization: str | None
@@ -104,7 +105,7 @@ def parse_model_options(given: Mapping[str, Any]) -> dict[str, Any]:
         options["cache_dir"] = absolute(options["cache_dir"])
     options["adapters"] = parse_adapters(options.get("adapters", ()))
     options["tensor_split"] = tuple(options.get("tensor_split", ()))
-    return options | _speculation(options.pop("speculation", "auto"))
+    return options | parse_rpc_options(options) | _speculation(options.pop("speculation", "auto"))
 
 
 def weights_settings(options: Mapping[str, Any], parts: tuple[bytes, ...]) -> WeightsSettings:
