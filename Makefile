@@ -1,27 +1,38 @@
 # Each target does all of its own set-up. It needs Python 3.11 or later and a C++ compiler.
 
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 PIN := $(shell cat vendor/llama.cpp/pin)
-LLAMA_FLAGS := $(strip -DGGML_RPC=ON -DLLAVA_BUILD=OFF $(CMAKE_ARGS))
+
+# A release holds one CPU backend for each family of CPUs, and loads the best that the machine can run.
+# RDMA would switch itself on, and add a library to the wheel, wherever libibverbs is installed.
+RELEASE_FLAGS := -DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON -DGGML_RPC_RDMA=OFF
+LLAMA_FLAGS := $(strip -DGGML_RPC=ON -DLLAVA_BUILD=OFF $(if $(RELEASE),$(RELEASE_FLAGS)) $(CMAKE_ARGS))
 
 # llama.cpp takes minutes to compile, so every checkout shares one build for each pin and set of flags.
 BUILDS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/llama_actors/build
 llama_ROOT ?= $(BUILDS)/$(PIN)-$(firstword $(shell echo '$(LLAMA_FLAGS)' | cksum))
-INSTALLED := .venv/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR) $(SANITIZE)' | cksum))
+INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR) $(SANITIZE)' | cksum))
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* vendor/llama.cpp/*)
 
-.PHONY: demo test test-ray lint install bench soak upgrade clean
+.PHONY: demo test test-ray test-installs lint install llama wheel bench soak upgrade clean
 
 demo: install
 	$(BIN)/python examples/demo.py
 
+# Threads that spin while they wait would starve the other worker.
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # Ray looks up outside addresses by itself, so it gets a network that has only loopback.
 test-ray: install
 	unshare --map-root-user --net $(BIN)/python -m tests.support.loopback $(BIN)/pytest -m ray $(ARGS)
+
+test-installs: install
+	$(BIN)/pip install --quiet --group release
+	$(MAKE) llama RELEASE=ON
+	$(BIN)/pytest -m installs tests/installs $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -39,30 +50,49 @@ ASAN := LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=
 soak: install
 	$(if $(SANITIZE),$(ASAN)) $(BIN)/python -m tests.support.soak $(ARGS)
 
-upgrade: .venv/ready
+upgrade: $(VENV)/ready
 	$(BIN)/python -m tools.upgrade $(TO) $(ARGS)
 
 install: $(INSTALLED)
 
-clean:
-	rm -rf .venv build
+# Prints where the compiled llama.cpp is.
+llama: | $(llama_ROOT)
+	@echo "$(llama_ROOT)"
 
-.venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
+# Repairing copies in the system libraries that users may lack, and gives the wheel its platform tag.
+DIST ?= dist
+REPAIR := $(if $(filter Darwin,$(shell uname)),delocate-wheel,auditwheel repair)
+
+wheel: $(VENV)/ready
+	$(BIN)/pip install --quiet --group release
+	$(MAKE) llama RELEASE=ON
+	rm -rf build/wheel
+	llama_ROOT="$$($(MAKE) --silent --no-print-directory llama RELEASE=ON)" \
+		$(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	PATH="$(abspath $(BIN)):$$PATH" $(REPAIR) --wheel-dir "$(DIST)" build/wheel/*.whl
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/ready: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet "pip>=25.1"
 	$(BIN)/pip install --quiet --group dev
 	touch $@
 
-$(llama_ROOT): | .venv/ready
+$(llama_ROOT): | $(BIN)/pip
 	@echo "Compiling llama.cpp into $@. This happens once, and takes 5 to 15 minutes."
 	rm -rf "$@.partial"
-	CMAKE_ARGS='$(LLAMA_FLAGS)' $(BIN)/pip install --quiet --no-deps --no-cache-dir \
+	CMAKE_ARGS='$(LLAMA_FLAGS) "-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/vendor/llama.cpp/lean.cmake"' \
+		$(BIN)/pip install --quiet --no-deps --no-cache-dir \
 		--no-binary llama-cpp-python --target "$@.partial" llama-cpp-python==$(PIN)
 	mv "$@.partial" "$@"
 
-$(INSTALLED): .venv/ready $(NATIVE_SOURCES) | $(llama_ROOT)
-	PATH="$(CURDIR)/$(BIN):$$PATH" llama_ROOT="$(llama_ROOT)" pip install --quiet --no-build-isolation \
+$(INSTALLED): $(VENV)/ready $(NATIVE_SOURCES) | $(llama_ROOT)
+	PATH="$(abspath $(BIN)):$$PATH" llama_ROOT="$(llama_ROOT)" pip install --quiet --no-build-isolation \
 		-C build-dir=build/$(@F) -C cmake.define.LLAMA_ACTORS_WERROR=$(or $(WERROR),OFF) \
 		-C cmake.define.LLAMA_ACTORS_SANITIZE=$(or $(SANITIZE),OFF) --editable .
-	rm -f .venv/installed-*
+	rm -f $(VENV)/installed-*
 	touch $@

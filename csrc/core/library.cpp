@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "core/backends.hpp"
 #include "core/checks.hpp"
 
 namespace llama_actors {
@@ -42,11 +43,17 @@ void receive(ggml_log_level level, const char* text, void*) {
 }  // namespace
 
 void initialize_library() {
-    static std::once_flag once;
-    std::call_once(once, [] {
+    // Not std::call_once, which hangs on some platforms when it is called again after an exception.
+    [[maybe_unused]] static const bool done = [] {
         llama_log_set(receive, nullptr);
+        load_bundled_backends();
+        // With no backend at all, llama_backend_init() would load whatever the current folder holds.
+        if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU))
+            throw NativeError("no CPU backend in " + bundle_folder().string() +
+                              " runs on this machine; install llama-actors again, from source");
         llama_backend_init();
-    });
+        return true;
+    }();
 }
 
 void release_compute_threads() {

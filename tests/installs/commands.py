@@ -1,0 +1,52 @@
+"""Running the build's tools, and programs in other environments."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+
+# What would let the checkout, or the choices of the `make` that started the tests, into a command.
+WITHHELD = {"llama_ROOT", "MAKEFLAGS", "MAKELEVEL", "PYTHONPATH", "RELEASE"}
+
+
+def attempt(
+    *command: str | Path, cwd: Path = ROOT, **variables: str | Path
+) -> subprocess.CompletedProcess[str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in WITHHELD}
+    return subprocess.run(command, cwd=cwd, env=inherited | variables, capture_output=True, text=True)
+
+
+def run(*command: str | Path, cwd: Path = ROOT, **variables: str | Path) -> str:
+    result = attempt(*command, cwd=cwd, **variables)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def compiled_llama(*settings: str) -> Path:
+    """The Makefile's build of the pinned llama.cpp, which holds llama-cpp-python too."""
+    return Path(run("make", "--silent", "llama", *settings).splitlines()[-1])
+
+
+def generate(*python: str | Path, model: Path, **variables: str | Path) -> dict[str, Any]:
+    return json.loads(run(*python, HERE / "generate.py", model, cwd=model.parent, **variables))
+
+
+def generate_beside(python: Path, model: Path, first: str, peer: Path) -> dict[str, Any]:
+    return json.loads(run(python, HERE / "beside.py", model, first, cwd=model.parent, PYTHONPATH=peer))
+
+
+def install(folder: Path, *requirements: str | Path, **variables: str | Path) -> Path:
+    """Make an environment in `folder`, and return its Python. Needing to compile llama.cpp is a failure."""
+    run(sys.executable, "-m", "venv", folder)
+    options = ("--no-cache-dir", "--no-compile", "--only-binary", "llama-cpp-python")
+    run(folder / "bin/pip", "install", *options, *requirements, cwd=folder, **variables)
+    return folder / "bin/python"
+
+
+def symbols(library: Path, *options: str) -> set[str]:
+    return {line.split()[0] for line in run("nm", "-D", "-P", *options, library).splitlines()}

@@ -1,0 +1,45 @@
+"""A llama.cpp that cannot work is refused before anything is compiled."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pybind11
+import pytest
+
+from tests.installs.commands import ROOT, attempt
+
+
+@pytest.fixture
+def prefix(pinned, tmp_path):
+    ignored = shutil.ignore_patterns("llama_cpp", "*.so.*", "libllama-common*")
+    return shutil.copytree(pinned, tmp_path / "prefix", ignore=ignored)
+
+
+def declare(prefix, variable, value):
+    [config] = prefix.glob("lib*/cmake/llama/llama-config.cmake")
+    config.write_text(re.sub(rf"set\({variable} .*\)", f"set({variable} {value})", config.read_text()))
+
+
+def refusal(prefix):
+    cmake = Path(sys.executable).with_name("cmake")
+    places = (f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}")
+    result = attempt(cmake, "-S", ROOT, "-B", prefix.parent / "build", *places, llama_ROOT=prefix)
+    assert result.returncode != 0
+    return " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize("version", ["0.0.9222", "10.1.0"])
+def test_another_major_version_is_refused(prefix, version):
+    declare(prefix, "LLAMA_VERSION", version)
+    assert f"needs llama.cpp 1.x, and {prefix} holds {version}" in refusal(prefix)
+
+
+def test_a_static_library_is_refused(prefix):
+    declare(prefix, "LLAMA_SHARED_LIB", "OFF")
+    assert f"{prefix} is static. Build it with -DBUILD_SHARED_LIBS=ON" in refusal(prefix)
+
+
+def test_a_folder_without_an_installation_is_refused(tmp_path):
+    assert f"No llama.cpp is installed in {tmp_path / 'source'}" in refusal(tmp_path / "source")
