@@ -1,45 +1,61 @@
-"""Usage: python -m benchmarks [WORKLOAD...] [--rounds N] [--model SOURCE] [--threads N]"""
+"""Runs workloads, and writes their tables and the chart into docs/performance.md."""
 
 import argparse
-import asyncio
+import platform
+import re
+import sys
+from pathlib import Path
 
-from benchmarks import embeddings, generation, server, sessions, speculation, typed
-from benchmarks.harness import Setup
+from benchmarks import report, rounds
+from benchmarks.harness import Setup, Workload, discover
+from benchmarks.results import Result
 from llama_actors.engine.sizing import usable_cores
 from llama_actors.models import resolve
 
-WORKLOADS = {
-    "one-stream": generation.one_stream,
-    "eight-streams": generation.eight_streams,
-    "stall": generation.stall,
-    "cancel": generation.cancel,
-    "isolation": generation.isolation,
-    "chats": sessions.chats,
-    "resume": sessions.resume,
-    "idle": sessions.idle,
-    "speculation": speculation.speed,
-    "acceptance": speculation.acceptance,
-    "server": server.overhead,
-    "typed": typed.objects,
-    "embed": embeddings.throughput,
-    "embed-small-calls": embeddings.small_calls,
-    "embed-query": embeddings.query,
-}
+
+def parse(workloads: dict[str, Workload]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of: {', '.join(workloads)}")
+    parser.add_argument("--rounds", type=int, help="exactly this many, however long they take")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--against", action="append", default=[], metavar="NAME", help="only these rivals")
+    parser.add_argument("--no-save", action="store_true", help="only print; --against implies it")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - workloads.keys():
+        parser.error(f"there is no workload called {', '.join(unknown)}")
+    if arguments.threads < 1 or (arguments.rounds is not None and arguments.rounds < 1):
+        parser.error("--rounds and --threads must be at least 1")
+    return arguments
+
+
+def processor() -> str:
+    facts = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
+    return name[1] if name else platform.machine()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of: {', '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--threads", type=int, default=usable_cores())
-    arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - WORKLOADS.keys():
-        parser.error(f"there is no workload called {', '.join(unknown)}")
-    setup = Setup(resolve(arguments.model), arguments.threads, arguments.rounds)
-    for name in arguments.workloads or WORKLOADS:
-        print(f"\n## {name}\n", flush=True)
-        asyncio.run(WORKLOADS[name](setup))
+    workloads = discover()
+    arguments = parse(workloads)
+    setup = Setup(resolve(arguments.model), arguments.threads)
+    conditions = f"{Path(arguments.model).name}, {setup.threads} threads, {processor()}"
+    failures = []
+    for name in arguments.workloads or workloads:
+        workload = workloads[name]
+        try:
+            result = Result(conditions, rounds.run(workload, setup, arguments.rounds, arguments.against))
+        except ChildProcessError as error:
+            failures.append(f"{name}: {error}")
+            continue
+        print(report.section(workload, result), end="\n\n", flush=True)
+        if workload.goals:
+            print(report.goals([(workload, result)]), end="\n\n", flush=True)
+        if not (arguments.no_save or arguments.against):
+            result.save(name)
+            report.publish(workloads.values())
+    sys.exit("\n".join(failures) or None)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,84 +1,142 @@
 """Throughput, and latency beside long prompts."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from time import perf_counter
 
-from benchmarks.harness import Figures, Setup, compare, filler
-from benchmarks.peers import Peer, Trace, open_llama_server, open_ours, user
+from benchmarks.harness import Contenders, Figures, Goal, Setup, filler, workload
+from benchmarks.peers import (
+    BARE,
+    PEERS,
+    PYTHON,
+    SERVER,
+    SERVER_64,
+    Peer,
+    Trace,
+    contending,
+    field,
+    open_ours,
+    user,
+)
 
 TOPICS = ["a lighthouse", "a robot", "two sisters", "a storm", "an old map", "a bakery", "a train", "a fox"]
-
-
-async def against_llama_server(setup: Setup, workload: Callable[[Peer, int], Awaitable[Figures]]) -> None:
-    async with open_ours(setup) as ours, open_llama_server(setup) as server:
-        for peer in (ours, server):
-            await peer.chat(user("Hello"), 8, Trace())
-        await compare(
-            {"llama_actors": partial(workload, ours), "llama-server": partial(workload, server)}, setup.rounds
-        )
+RATE = "tokens/s"
+_GAP = "longest gap, s"
+_FIRST_TOKEN = "first token, s"
 
 
 async def streams(count: int, tokens: int, peer: Peer, number: int) -> Figures:
     began = perf_counter()
-    prompts = [user(f"Story {number}: write about {topic}.") for topic in TOPICS[:count]]
-    await asyncio.gather(*(peer.chat(prompt, tokens, Trace()) for prompt in prompts))
-    return {"tokens/s": count * tokens / (perf_counter() - began)}
+    await peer.streams([f"Story {number}: write about {topic}." for topic in TOPICS[:count]], tokens)
+    return {RATE: count * tokens / (perf_counter() - began)}
 
 
-async def one_stream(setup: Setup) -> None:
-    await against_llama_server(setup, partial(streams, 1, 128))
+one_stream_rate = partial(streams, 1, 128)
+eight_streams_rate = partial(streams, 8, 64)
 
 
-async def eight_streams(setup: Setup) -> None:
-    await against_llama_server(setup, partial(streams, 8, 64))
+@workload("one-stream", seconds=60, goals=[Goal(RATE, [BARE], at_least=0.95), Goal(RATE, PEERS, at_least=1)])
+def one_stream(setup: Setup) -> Contenders:
+    """One stream
+
+    A short prompt, and a reply of 128 tokens.
+    """
+    return field(setup, one_stream_rate, [BARE, *PEERS])
 
 
-async def stall(setup: Setup) -> None:
-    """A 1,500-token prompt arrives while a stream is running."""
+@workload(
+    "eight-streams",
+    seconds=80,
+    goals=[Goal(RATE, [SERVER], at_least=1.25), Goal(RATE, [BARE], at_least=0.9)],
+    most_rounds={SERVER_64: 3, PYTHON: 3},
+)
+def eight_streams(setup: Setup) -> Contenders:
+    """Eight streams
 
-    async def workload(peer: Peer, number: int) -> Figures:
+    Eight short prompts at once, and 64 tokens for each.
+    """
+    return field(setup, eight_streams_rate, [BARE, *PEERS])
+
+
+@workload(
+    "stall",
+    seconds=100,
+    goals=[
+        Goal(_GAP, [SERVER], at_most=1 / 15),
+        Goal(_GAP, [SERVER_64], at_most=1),
+        Goal(_FIRST_TOKEN, [SERVER], at_most=1.5),
+    ],
+    most_rounds={SERVER_64: 3},
+)
+def stall(setup: Setup) -> Contenders:
+    """Stall beside a long prompt
+
+    A 1,500-token prompt arrives while a stream is running. The figures are the longest gap in that stream,
+    and the long prompt's wait. llama-cpp-python is left out, since it cannot run two requests at once.
+    """
+
+    async def measure(peer: Peer, number: int) -> Figures:
         live = Trace()
         task = asyncio.create_task(peer.chat(user(f"Story {number}: write about a fox."), 1000, live))
-        await _until(lambda: len(live.times) >= 10)
+        await _until(lambda: len(live.times) >= 10 or task.done())
         long = await peer.chat(user(filler(1500, f"stall {number}")), 1, Trace())
-        await _until(lambda: live.times[-1] > long.times[0])
-        await _cancel(task)
-        return {
-            "longest gap, s": max(after - before for before, after in pairwise(live.times)),
-            "long prompt's first token, s": long.times[0] - long.began,
-        }
+        await _until(lambda: live.times[-1] > long.times[0] or task.done())
+        await cancel(task)
+        gap = max(after - before for before, after in pairwise(live.times))
+        return {_GAP: gap, _FIRST_TOKEN: long.times[0] - long.began}
 
-    await against_llama_server(setup, workload)
+    return field(setup, measure, [SERVER, SERVER_64])
 
 
-async def cancel(setup: Setup) -> None:
-    """A 2,000-token prompt is cancelled after half a second, and a short one follows at once."""
+@workload(
+    "cancel",
+    seconds=60,
+    goals=[Goal(_FIRST_TOKEN, [SERVER], at_most=1 / 30), Goal(_FIRST_TOKEN, [SERVER_64], at_most=1)],
+    most_rounds={SERVER: 3, PYTHON: 1},
+)
+def recovery(setup: Setup) -> Contenders:
+    """Recovery after a cancel
 
-    async def workload(peer: Peer, number: int) -> Figures:
+    A 2,000-token prompt is cancelled after half a second, and a short one follows at once. The figure is the
+    short one's wait.
+    """
+
+    async def measure(peer: Peer, number: int) -> Figures:
         task = asyncio.create_task(peer.chat(user(filler(2000, f"cancel {number}")), 1, Trace()))
         await asyncio.sleep(0.5)
         short = Trace()
-        await _cancel(task)
+        await cancel(task)
         await peer.chat(user(f"Question {number}: why is the sky blue?"), 1, short)
-        return {"next first token, s": short.times[0] - short.began}
+        return {_FIRST_TOKEN: short.times[0] - short.began}
 
-    await against_llama_server(setup, workload)
+    return field(setup, measure, PEERS)
 
 
-async def isolation(setup: Setup) -> None:
-    async with open_ours(setup, isolation="process") as process, open_ours(setup) as thread:
-        await compare(
-            {"process": partial(streams, 8, 64, process), "thread": partial(streams, 8, 64, thread)},
-            setup.rounds,
-        )
+@workload("isolation", seconds=18)
+def isolation(setup: Setup) -> Contenders:
+    """Process isolation
 
-    async def beside_python(peer: Peer, number: int) -> Figures:
-        """The application holds the GIL throughout, and lets its loop run every 20 ms."""
-        task = asyncio.create_task(streams(1, 64, peer, number))
+    Eight streams, decoded in a worker process and in a thread.
+    """
+    return {
+        place: contending(open_ours(setup, isolation=place), eight_streams_rate)
+        for place in ("process", "thread")
+    }
+
+
+@workload("busy-application", seconds=15)
+def busy_application(setup: Setup) -> Contenders:
+    """Beside a busy application
+
+    One stream of 64 tokens, with a core left free. A busy application holds the GIL throughout, and lets its
+    loop run every 20 ms. A request needs several such turns to start and to end, however long it is.
+    """
+    idle = partial(streams, 1, 64)
+
+    async def busy(peer: Peer, number: int) -> Figures:
+        task = asyncio.create_task(idle(peer, number))
         while not task.done():
             deadline = perf_counter() + 0.02
             while perf_counter() < deadline:
@@ -86,26 +144,21 @@ async def isolation(setup: Setup) -> None:
             await asyncio.sleep(0)
         return task.result()
 
-    print("\nWith one core left free:\n")
-    threads = max(setup.threads - 1, 1)
-    async with (
-        open_ours(setup, isolation="process", threads=threads) as process,
-        open_ours(setup, threads=threads) as thread,
-    ):
-        contestants = {
-            "process, busy application": partial(beside_python, process),
-            "process, idle application": lambda number: streams(1, 64, process, number + 100),
-            "thread, busy application": partial(beside_python, thread),
-        }
-        await compare(contestants, setup.rounds)
+    opening = partial(open_ours, setup, threads=max(setup.threads - 1, 1))
+    return {
+        "process, busy": contending(opening(isolation="process"), busy),
+        "process, idle": contending(opening(isolation="process"), idle),
+        "thread, busy": contending(opening(), busy),
+    }
+
+
+async def cancel(task: asyncio.Task[object]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
 
 
 async def _until(condition: Callable[[], bool]) -> None:
     while not condition():  # noqa: ASYNC110 (a trace has nothing to wait on)
         await asyncio.sleep(0.02)
-
-
-async def _cancel(task: asyncio.Task[Trace]) -> None:
-    task.cancel()
-    with suppress(asyncio.CancelledError):
-        await task

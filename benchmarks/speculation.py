@@ -2,15 +2,16 @@
 
 import asyncio
 import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.generation import streams
-from benchmarks.harness import Figures, Setup, compare
-from benchmarks.peers import Peer, Trace, open_llama_server, open_ours, user
+from benchmarks.generation import RATE, streams
+from benchmarks.harness import Contenders, Figures, Setup, workload
+from benchmarks.peers import OURS, SERVER, Peer, Trace, contending, open_llama_server, open_ours, user
 from llama_actors import MTP
-from tests.support import tiny
 
 _DRAFT_MTP = 3  # llama.cpp's COMMON_SPECULATIVE_TYPE_DRAFT_MTP
 PASSAGE = (
@@ -22,48 +23,48 @@ PASSAGE = (
 )
 
 
-async def speed(setup: Setup) -> None:
-    """With `--model` naming a GGUF that has a trained MTP head, this measures that head."""
+@workload("speculation", seconds=35)
+def speed(setup: Setup) -> Contenders:
+    """Speculation
 
-    async def copying(peer: Peer, number: int) -> Figures:
-        trace = await peer.chat(
-            user(f"Repeat text {number} exactly, word for word.\n\n{PASSAGE}"), 110, Trace()
-        )
-        return {"tokens/s after the first": 109 / (trace.times[-1] - trace.times[0])}
+    `speculation="auto"` against `"off"`. That is prompt lookup, unless `--model` names a GGUF with an MTP
+    head; no trained head has been measured. Copying is timed from its first token.
+    """
 
-    workloads = {
-        "Copying the input": copying,
-        "Free prose": partial(streams, 1, 128),
-        "A full batch": partial(streams, 8, 64),
-    }
-    async with open_ours(setup, speculation="auto") as auto, open_ours(setup) as off:
-        print(f"The drafter is {auto.model.info.drafter}.")
-        for title, workload in workloads.items():
-            print(f"\n{title}:\n")
-            await compare({"auto": partial(workload, auto), "off": partial(workload, off)}, setup.rounds)
-
-
-async def acceptance(setup: Setup) -> None:
-    """On the tests' synthetic hybrid model, three drafts at a time."""
-
-    async def workload(peer: Peer, number: int) -> Figures:
-        prompts = [user(tiny.words(20, 4 * number + index)) for index in range(4)]
-        traces = await asyncio.gather(*(peer.chat(prompt, 200, Trace()) for prompt in prompts))
+    async def measure(peer: Peer, number: int) -> Figures:
+        prompt = user(f"Repeat text {number} exactly, word for word.\n\n{PASSAGE}")
+        copy = await peer.chat(prompt, 110, Trace())
         return {
-            "accepted, %": 100
-            * sum(trace.accepted for trace in traces)
-            / sum(trace.drafted for trace in traces)
+            f"copying a passage, {RATE}": 109 / (copy.times[-1] - copy.times[0]),
+            f"free prose, {RATE}": (await streams(1, 128, peer, number))[RATE],
+            f"eight streams of prose, {RATE}": (await streams(8, 64, peer, number))[RATE],
         }
 
-    with tempfile.TemporaryDirectory() as folder:
-        setup = replace(setup, model=tiny.write_hybrid(Path(folder, "hybrid.gguf")))
-        async with (
-            open_ours(setup, speculation=MTP(3)) as ours,
-            open_llama_server(
-                setup, **{"speculative.types": [_DRAFT_MTP], "speculative.draft.n_max": 3}
-            ) as server,
-        ):
-            await compare(
-                {"llama_actors": partial(workload, ours), "llama-server": partial(workload, server)},
-                setup.rounds,
-            )
+    return {choice: contending(open_ours(setup, speculation=choice), measure) for choice in ("auto", "off")}
+
+
+@workload("acceptance", seconds=5)
+def acceptance(setup: Setup) -> Contenders:
+    """MTP acceptance
+
+    The share of drafts that are accepted, three at a time. The model is the tests' synthetic hybrid.
+    """
+    from tests.support import tiny  # Its imports would add to the other workloads' memory.
+
+    @asynccontextmanager
+    async def on_hybrid(opening: Callable[[Setup], AbstractAsyncContextManager[Peer]]) -> AsyncIterator[Peer]:
+        with tempfile.TemporaryDirectory() as folder:
+            async with opening(replace(setup, model=tiny.write_hybrid(Path(folder, "hybrid.gguf")))) as peer:
+                yield peer
+
+    async def measure(peer: Peer, number: int) -> Figures:
+        prompts = [user(tiny.words(20, 4 * number + index)) for index in range(4)]
+        traces = await asyncio.gather(*(peer.chat(prompt, 200, Trace()) for prompt in prompts))
+        accepted, drafted = sum(trace.accepted for trace in traces), sum(trace.drafted for trace in traces)
+        return {"accepted, %": 100 * accepted / drafted}
+
+    drafting = {"speculative.types": [_DRAFT_MTP], "speculative.draft.n_max": 3}
+    return {
+        OURS: contending(on_hybrid(partial(open_ours, speculation=MTP(3))), measure),
+        SERVER: contending(on_hybrid(partial(open_llama_server, **drafting)), measure),
+    }

@@ -1,0 +1,106 @@
+"""Writes the measured part of docs/performance.md."""
+
+from collections.abc import Iterable, Sequence
+from inspect import getdoc
+from pathlib import Path
+
+from benchmarks import chart
+from benchmarks.harness import PEAK_MEMORY, Goal, Workload
+from benchmarks.results import Estimate, Result, number
+
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+_TIMES = "\N{MULTIPLICATION SIGN}"
+_BEGIN = "<!-- `make bench` writes from here -->\n"
+_END = "<!-- to here. -->\n"
+
+
+def publish(workloads: Iterable[Workload], page: Path = PAGE) -> None:
+    """From the latest result of each workload. The rest of the page stays as it is."""
+    measured = [(workload, result) for workload in workloads if (result := Result.load(workload.name))]
+    picture = page.with_suffix(".svg")
+    panels = [
+        chart.Panel(_title(workload), workload.goals[0].figure, result)
+        for workload, result in measured
+        if workload.goals and len(result.runs) > 2
+    ]
+    picture.write_text(chart.draw(panels))
+    parts = [
+        "## Goals",
+        f"![Each contender's median in the main workloads]({picture.name})",
+        goals(measured),
+        *(section(workload, result) for workload, result in measured),
+    ]
+    before, _, rest = page.read_text().partition(_BEGIN)
+    page.write_text(before + _BEGIN + "\n" + "\n\n".join(parts) + "\n\n" + _END + rest.partition(_END)[2])
+
+
+def goals(measured: Sequence[tuple[Workload, Result]]) -> str:
+    rows = [
+        [_title(workload), goal.figure, *_judged(goal, result)]
+        for workload, result in measured
+        for goal in workload.goals
+    ]
+    return _table(["Workload", "Figure", "Against", "Goal", "Measured", "Met"], rows)
+
+
+def section(workload: Workload, result: Result) -> str:
+    figures = list(dict.fromkeys(figure for runs in result.runs.values() for figure in runs[0]))
+    rows = [
+        [figure, contender, number(typical), *_compared(result, contender, figure)]
+        for figure in sorted(figures, key=lambda figure: figure == PEAK_MEMORY)
+        for contender in result.runs
+        if (typical := result.typical(contender, figure)) is not None
+    ]
+    for row, previous in reversed(list(zip(rows[1:], rows, strict=False))):
+        if row[0] == previous[0]:
+            row[0] = ""
+    parts = [
+        f"## {_title(workload)}",
+        (getdoc(workload.contenders) or "").partition("\n\n")[2],
+        _table(["Figure", "Contender", "Value", f"{result.subject} ÷ this", "Rounds"], rows),
+        f"`{workload.name}`: {result.conditions}.",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _title(workload: Workload) -> str:
+    return (getdoc(workload.contenders) or workload.name).splitlines()[0].removesuffix(".")
+
+
+def _compared(result: Result, contender: str, figure: str) -> list[str]:
+    if figure == PEAK_MEMORY:
+        return ["", ""]
+    ratio = None if contender == result.subject else result.ratio(contender, figure)
+    return [_with_interval(ratio, _TIMES) if ratio else "", str(len(result.values(contender, figure)))]
+
+
+def _judged(goal: Goal, result: Result) -> list[str]:
+    unit = _TIMES if goal.against else ""
+    bounds = [
+        f"{words} {_quantity(bound, unit)}"
+        for words, bound in [("at least", goal.at_least), ("at most", goal.at_most)]
+        if bound is not None
+    ]
+    if (verdict := result.judge(goal)) is None:
+        return [", ".join(goal.against), " and ".join(bounds), "not measured", ""]
+    rival = f"the best peer: {verdict.rival}" if len(goal.against) > 1 else verdict.rival or ""
+    met = ("yes" if verdict.met else "**no**") + ("" if verdict.certain else ", within the noise")
+    return [rival, " and ".join(bounds), _with_interval(verdict.estimate, unit), met]
+
+
+def _with_interval(estimate: Estimate, unit: str) -> str:
+    inverted = _reads_better_inverted(estimate.value, unit)
+    ends = [f"1/{number(1 / end)}" if inverted else number(end) for end in estimate.interval or ()]
+    return _quantity(estimate.value, unit) + (f" ({' to '.join(ends)})" if ends else "")
+
+
+def _quantity(value: float, unit: str) -> str:
+    return f"1/{number(1 / value)}" if _reads_better_inverted(value, unit) else number(value) + unit
+
+
+def _reads_better_inverted(value: float, unit: str) -> bool:
+    return bool(unit) and value < 0.2
+
+
+def _table(heads: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heads, ["---"] * len(heads), *rows])
