@@ -96,6 +96,7 @@ def test_weights_that_do_not_fit_are_named(changes, message, llama):
         ("model.safetensors", lambda content: content[:-9], "truncated"),
         ("model.safetensors", lambda content: b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
         ("tokenizer.json", lambda content: b"", "empty"),
+        ("config.json", lambda content: b"[" * 100_000, "not valid"),
         ("config.json", lambda content: content[:-9], "not valid.*line"),
         ("config.json", lambda content: content.replace(b": 32", b": 0"), "not valid.*hidden_size"),
     ],

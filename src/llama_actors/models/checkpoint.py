@@ -10,7 +10,7 @@ import msgspec
 from llama_actors.errors import LoadError
 from llama_actors.models.files import read_start
 
-T = TypeVar("T")
+Shape = TypeVar("Shape")
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -56,7 +56,7 @@ class Checkpoint:
     commit: str | None = None
     """Set for a download, whose content it identifies."""
 
-    def read(self, name: str, shape: type[T], default: T | None = None) -> T:
+    def read(self, name: str, shape: type[Shape], default: Shape | None = None) -> Shape:
         """Parse and validate a JSON file. Without a `default`, the file must exist."""
         path = self.folder / name
         if not path.exists():
@@ -66,7 +66,7 @@ class Checkpoint:
         read_start(path)
         try:
             return msgspec.convert(json.loads(path.read_bytes()), shape)
-        except (ValueError, msgspec.ValidationError) as error:
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise LoadError(f"{path} is not valid: {error}; correct it, or download it again") from error
 
     def refusal(self, feature: str) -> LoadError:

@@ -4,7 +4,15 @@ import gguf
 import msgspec
 
 from llama_actors.models.checkpoint import Checkpoint
-from llama_actors.models.conversion.blueprint import Blueprint, Positive, Size, Tensor, layer, start_metadata
+from llama_actors.models.conversion.blueprint import (
+    BaseConfig,
+    Blueprint,
+    Positive,
+    Size,
+    Tensor,
+    layer,
+    start_metadata,
+)
 from llama_actors.models.conversion.pooling import SentenceConfig, add_pooling
 from llama_actors.models.conversion.vocabulary import Vocabulary, steps, summary
 
@@ -12,22 +20,16 @@ _ENCODERS = ("BertModel", "BertForMaskedLM", "BertForPreTraining")
 _CLASSIFIER = "BertForSequenceClassification"
 
 
-class _Config(msgspec.Struct):
+class _Config(BaseConfig, kw_only=True):
     """The defaults are those of transformers."""
 
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
     max_position_embeddings: Size = 512
     type_vocab_size: Size = 2
     layer_norm_eps: Positive = 1e-12
-    architectures: list[str] | None = None
     hidden_act: str = "gelu"
     position_embedding_type: str = "absolute"
     is_decoder: bool = False
-    id2label: dict[str, str] = {}
+    id2label: dict[str, str] = msgspec.field(default_factory=dict)
     num_labels: Size = 2
 
     @property
@@ -42,12 +44,7 @@ class _Config(msgspec.Struct):
 def describe(checkpoint: Checkpoint) -> Blueprint:
     config = checkpoint.read("config.json", _Config)
     _check(checkpoint, config)
-    writer = start_metadata("bert", checkpoint.name)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
+    writer = start_metadata("bert", checkpoint.name, config)
     writer.add_layer_norm_eps(config.layer_norm_eps)
     writer.add_token_type_count(config.type_vocab_size)
     writer.add_causal_attention(False)

@@ -14,6 +14,18 @@ Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
 
 
+class BaseConfig(msgspec.Struct, kw_only=True):
+    """What the config.json of every family has."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    max_position_embeddings: Size
+    architectures: list[str] | None = None
+
+
 @dataclass(frozen=True)
 class Tensor:
     name: str
@@ -45,11 +57,16 @@ class Blueprint:
     computed: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
 
-def start_metadata(architecture: str, name: str) -> gguf.GGUFWriter:
+def start_metadata(architecture: str, name: str, config: BaseConfig) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(None, architecture)
     # llama.cpp changes how it tokenizes when it finds one of these in a model's name.
     if not re.search("phi-?3|modern-bert", name, re.IGNORECASE):
         writer.add_name(name.rpartition("/")[2].encode(errors="replace").decode())
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
     return writer
 
 

@@ -7,7 +7,15 @@ import msgspec
 import numpy as np
 
 from llama_actors.models.checkpoint import Checkpoint
-from llama_actors.models.conversion.blueprint import Blueprint, Positive, Size, Tensor, layer, start_metadata
+from llama_actors.models.conversion.blueprint import (
+    BaseConfig,
+    Blueprint,
+    Positive,
+    Size,
+    Tensor,
+    layer,
+    start_metadata,
+)
 from llama_actors.models.conversion.bpe import add_bpe
 from llama_actors.models.conversion.generation import add_generation_settings
 from llama_actors.models.conversion.vocabulary import Vocabulary
@@ -24,19 +32,12 @@ class _Rope(msgspec.Struct):
     original_max_position_embeddings: Size | None = None
 
 
-class _Config(msgspec.Struct):
+class _Config(BaseConfig, kw_only=True):
     """The defaults are those of transformers."""
 
     model_type: str
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    max_position_embeddings: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    architectures: list[str] | None = None
     hidden_act: str = "silu"
     rms_norm_eps: Positive = 1e-6
     attention_bias: bool = False
@@ -65,13 +66,8 @@ class _Config(msgspec.Struct):
 def describe(checkpoint: Checkpoint) -> Blueprint:
     config = checkpoint.read("config.json", _Config)
     _check(checkpoint, config)
-    writer = start_metadata("llama", checkpoint.name)
+    writer = start_metadata("llama", checkpoint.name, config)
     writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.key_value_heads)
     writer.add_key_length(config.head_size)
     writer.add_value_length(config.head_size)

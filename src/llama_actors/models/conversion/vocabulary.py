@@ -113,8 +113,8 @@ class Vocabulary:
             case [{"type": "TemplateProcessing", "single": [*pieces]}]:
                 names = [piece.get("SpecialToken", {}).get("id") for piece in pieces]
                 if names.count(None) == 1 and all(name in self.ids for name in names if name is not None):
-                    text = names.index(None)
-                    return [self.ids[n] for n in names[:text]], [self.ids[n] for n in names[text + 1 :]]
+                    ids = [self.ids[name] for name in names if name is not None]
+                    return ids[: names.index(None)], ids[names.index(None) :]
         raise self.checkpoint.refusal("tokenizer's post-processor")
 
     def add_tokens(self, writer: gguf.GGUFWriter, spell: Callable[[str], str] = str) -> None:
