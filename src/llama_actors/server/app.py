@@ -23,8 +23,8 @@ from llama_actors.server.chat_request import read_chat
 from llama_actors.server.completions import read_completion
 from llama_actors.server.embeddings import embed, rerank
 from llama_actors.server.exchange import Exchange
-from llama_actors.server.fields import Fields
-from llama_actors.server.generation import Generation, Json
+from llama_actors.server.fields import Fields, Json
+from llama_actors.server.generation import Generation
 from llama_actors.server.metrics import MEDIA_TYPE, Metrics
 from llama_actors.server.refusals import Refusal, refusal_for
 from llama_actors.validation import converted

@@ -29,8 +29,10 @@ class Catalog:
         names = list(self.models)
         if not names:
             raise Refusal("no model is open", status=503, code="model_stopped")
-        if asked in names or len(names) == 1:
-            return asked if asked in names else names[0]
+        if asked in names:
+            return asked
+        if len(names) == 1:
+            return names[0]
         advice = f"use one of: {', '.join(names)}"
         if asked is None:
             raise Refusal(f"model is required; {advice}", field="model", code="missing_required_parameter")

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from llama_actors import Logprob, Reasoning, Stream, Text, ToolCall
-from llama_actors.server.generation import Choice, Json, finite, token_text
+from llama_actors.server.choice import Choice, finite, token_text
+from llama_actors.server.fields import Json
 
 
 class ChatChoice(Choice):

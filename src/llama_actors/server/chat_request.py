@@ -7,8 +7,9 @@ from msgspec import Meta, Struct
 
 from llama_actors import Model
 from llama_actors.server.chat_reply import ChatChoice
-from llama_actors.server.fields import Fields
-from llama_actors.server.generation import Alternatives, Generation, Json, Order
+from llama_actors.server.fields import Fields, Json
+from llama_actors.server.generation import Generation
+from llama_actors.server.order import Alternatives, Order
 from llama_actors.server.refusals import Refusal
 
 _MOST_MESSAGES = 10_000

@@ -8,17 +8,10 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from llama_actors import Logprob, Model, Stream, Text
-from llama_actors.server.fields import Fields
-from llama_actors.server.generation import (
-    MOST_CHOICES,
-    Alternatives,
-    Choice,
-    Generation,
-    Json,
-    Order,
-    finite,
-    token_text,
-)
+from llama_actors.server.choice import Choice, finite, token_text
+from llama_actors.server.fields import Fields, Json
+from llama_actors.server.generation import Generation
+from llama_actors.server.order import MOST_CHOICES, Alternatives, Order
 from llama_actors.server.refusals import Refusal
 
 

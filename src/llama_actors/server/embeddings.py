@@ -3,20 +3,23 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
+from anyio.lowlevel import checkpoint
 from msgspec import Meta
 
 from llama_actors import Embedder
-from llama_actors.server.fields import Fields, blaming
+from llama_actors.server.fields import Fields, Json, blaming
 from llama_actors.server.refusals import Refusal
 
 _Count = Meta(min_length=1, max_length=2048)
+_ROWS_PER_YIELD = 16
+"""About a millisecond of writing floats."""
 
 
 class _Document(msgspec.Struct, forbid_unknown_fields=True):
     text: str
 
 
-async def embed(fields: Fields, pool: Embedder) -> dict[str, Any]:
+async def embed(fields: Fields, pool: Embedder) -> Json:
     given = fields.require("input", str | Annotated[list[Any], _Count])
     texts = [given] if isinstance(given, str) else given
     if isinstance(texts[0], int | list):
@@ -40,11 +43,13 @@ async def embed(fields: Fields, pool: Embedder) -> dict[str, Any]:
                     # At once, because Python's floats are larger than their JSON. Bytes become base64.
                     values = vector.tolist() if encoding == "float" else vector.astype("<f4").tobytes()
                     rows.append(msgspec.Raw(msgspec.json.encode(values)))
+                    if len(rows) % _ROWS_PER_YIELD == 0:
+                        await checkpoint()
     data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
     return {"object": "list", "data": data, "usage": _usage(tokens)}
 
 
-async def rerank(fields: Fields, pool: Embedder) -> dict[str, Any]:
+async def rerank(fields: Fields, pool: Embedder) -> Json:
     query = fields.require("query", str)
     documents = fields.require("documents", Annotated[list[str | _Document], _Count])
     top_n = fields.take("top_n", Annotated[int, Meta(ge=1)])

@@ -4,12 +4,14 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
 from llama_actors import ContextOverflow
 from llama_actors.server.refusals import Refusal
+
+Json: TypeAlias = dict[str, Any]
 
 
 class Fields:
@@ -17,7 +19,7 @@ class Fields:
 
     def __init__(self, body: bytes | bytearray) -> None:
         try:
-            given = msgspec.json.decode(body, type=dict[str, Any])
+            given = msgspec.json.decode(body, type=Json)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Refusal(f"the body must be a JSON object: {error}", code="invalid_json") from None
         self._left = {name: value for name, value in given.items() if value is not None}
@@ -50,9 +52,10 @@ class Fields:
                 raise Refusal(message, field=name, code="unsupported_value")
 
     def finish(self) -> None:
-        for name in self._left:
+        if self._left:
+            name = next(iter(self._left))
             guesses = difflib.get_close_matches(name[:100], self._known, n=1, cutoff=0.8)
-            advice = "".join(f"; did you mean {guess}?" for guess in guesses)
+            advice = f"; did you mean {guesses[0]}?" if guesses else ""
             raise Refusal(f"{name} is not supported{advice}", field=name, code="unsupported_parameter")
 
 

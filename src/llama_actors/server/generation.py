@@ -1,99 +1,17 @@
-"""What chat and plain completions share: sampling options, several choices at once, and usage."""
+"""Answers a chat or a plain completion: several choices at once, whole or as events, and their usage."""
 
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeAlias
 
-import msgspec
-from msgspec import Meta
-
-from llama_actors import Done, InvalidConstraint, InvalidOutput, Logprob, Model, Reply, Stream, Text
+from llama_actors import Done, InvalidConstraint, InvalidOutput, Model, Stream, Text
 from llama_actors.actors.tasks import open_bare_task_group
+from llama_actors.server.choice import Choice
 from llama_actors.server.exchange import Exchange
-from llama_actors.server.fields import Fields, blaming
+from llama_actors.server.fields import Json, blaming
+from llama_actors.server.order import CONSTRAINTS, Order
 from llama_actors.server.refusals import Refusal
-
-Json: TypeAlias = dict[str, Any]
-Alternatives: TypeAlias = Annotated[int, Meta(ge=0, le=20)]
-
-MOST_CHOICES = 128
-_CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
-_CHECKED_BY_THE_LIBRARY = (
-    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "stop", "priority", "cache_scope"),
-    *("repeat_penalty", "presence_penalty", "frequency_penalty", "penalty_window"),
-    *_CONSTRAINTS,
-)
-_UNLIKELIEST = -9999.0
-"""OpenAI's stand-in for the logarithm of zero, which JSON cannot hold."""
-
-
-class _StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
-    include_usage: bool | None = None
-    include_obfuscation: bool | None = None
-
-
-class Order:
-    """What a request asks for, in the library's terms."""
-
-    def __init__(self, fields: Fields, prompt_field: str) -> None:
-        self.prompt_field = prompt_field
-        self.choices_each: int = fields.take("n", Annotated[int, Meta(ge=1, le=MOST_CHOICES)], 1)
-        self.streams: bool = fields.take("stream", bool, False)
-        self.streams_usage = fields.take("stream_options", _StreamOptions, _StreamOptions()).include_usage
-        self.options: dict[str, Any] = {}
-        self.origins: dict[str, str] = {}
-        """The field that each option came from."""
-        for name in _CHECKED_BY_THE_LIBRARY:
-            self.set(name, fields.take(name))
-        self.set("seed", fields.take("seed", int))
-        self.set("logit_bias", fields.take("logit_bias", dict[int, float]))
-        self.set("repeat_penalty", fields.take("repetition_penalty"), "repetition_penalty")
-        fields.ignore("user")
-
-    def set(self, option: str, value: object, field: str | None = None) -> None:
-        if value is None:
-            return
-        field = field or option
-        if self.options.setdefault(option, value) != value:
-            raise Refusal(f"{field} and {self.origins[option]} disagree; send only one", field=field)
-        self.origins[option] = field
-
-    def options_for_each_choice(self) -> list[Any]:
-        """With one seed for all, the choices would be the same."""
-        seed = self.options.get("seed")
-        return [
-            self.options if seed is None else self.options | {"seed": seed + number}
-            for number in range(self.choices_each)
-        ]
-
-
-class Choice(ABC):
-    """Puts one stream's events into the shapes of an endpoint."""
-
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-    reply: Reply
-
-    def __init__(self, make_stream: Callable[[], Stream]) -> None:
-        self.make_stream = make_stream
-
-    def opening(self) -> Json | None:
-        return None
-
-    @abstractmethod
-    def chunk(self, event: object, stream: Stream) -> Json | None:
-        """Note an event other than `Done`, and return what a streaming client is to get of it."""
-
-    @abstractmethod
-    def closing(self) -> Json: ...
-
-    @abstractmethod
-    def whole(self) -> Json:
-        """What a client that does not stream gets at the end."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +26,7 @@ class Generation:
             await self._answer(exchange)
         except InvalidConstraint as error:
             origins = self.order.origins
-            field = next((origins[name] for name in (*_CONSTRAINTS, "tools") if name in origins), None)
+            field = next((origins[name] for name in (*CONSTRAINTS, "tools") if name in origins), None)
             raise Refusal(str(error), field=field, code="invalid_constraint") from None
 
     async def _answer(self, exchange: Exchange) -> None:
@@ -192,14 +110,6 @@ class Generation:
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
         }
-
-
-def token_text(entry: Logprob) -> str:
-    return entry.piece.decode(errors="backslashreplace")
-
-
-def finite(entry: Logprob) -> float:
-    return max(entry.logprob, _UNLIKELIEST)
 
 
 def _numbered(index: int, choice: Json) -> Json:
