@@ -95,5 +95,6 @@ class Done:
     reply: Reply
 
 
-Event: TypeAlias = Text | Reasoning | ToolCall | Done
+Part: TypeAlias = Text | Reasoning | ToolCall
+Event: TypeAlias = Part | Done
 """New kinds may appear, so ignore those that you do not know."""

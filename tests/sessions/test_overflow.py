@@ -1,6 +1,10 @@
 import pytest
 
-from llama_actors import ContextOverflow, Message
+from llama_actors import ContextOverflow, Message, Overloaded, open_model
+from llama_actors.chat.prompts import Prompt
+from llama_actors.sessions.transcript import Transcript
+from llama_actors.sessions.window import trimmed_window
+from llama_actors.testing import Script
 from tests.support.driving import GREEDY, assert_same, fresh, open_tiny
 from tests.support.tiny import words
 
@@ -64,6 +68,39 @@ async def test_a_callers_policy_chooses_the_prompt_and_may_use_the_model(dense):
         reply = await chat.send("hi", **OPTIONS)
     assert (reply.trimmed_messages, len(chat.history)) == (60, 62)
     assert_same(reply, await fresh(dense, chosen, **OPTIONS))
+
+
+async def test_a_policy_that_uses_the_model_needs_no_second_place_in_the_queue():
+    async def summarise(messages, overflow):
+        return [Message("system", (await model.generate("summarise")).text), messages[-1]]
+
+    script = Script(["A summary.", "An answer.", "Another.", "The last."])
+    async with open_model(script, context_size=256, slots=1, max_queue=0) as model:
+        chat = await model.session("alice", messages=long_history(30), on_overflow=summarise)
+        assert (await chat.send("hi")).text == "An answer."
+        script.stall()
+        async with model.stream("takes the one place, which was given back exactly once"):
+            with pytest.raises(Overloaded):
+                await model.generate("one too many")
+            script.resume()
+
+
+async def test_a_turn_looks_at_no_more_of_a_long_history_than_its_window():
+    class WatchedTurn(tuple):
+        def __len__(self):
+            looked_at.append(self)
+            return super().__len__()
+
+    async def render(messages):
+        return Prompt([0] * len(messages), ())
+
+    looked_at = []
+    transcript = Transcript(turns=[WatchedTurn(long_history(1)) for _ in range(1000)], window=(990, 256))
+    looked_at.clear()
+    transcript.replace_turns(keep=998, add=[(Message("user", "alone"),)])
+    window = await trimmed_window(render, transcript, [Message("user", "hi")], 256, None)
+    assert (window.first_turn, window.trimmed_messages) == (990, 1980)
+    assert len(looked_at) <= 20
 
 
 async def test_a_policys_exception_reaches_the_caller_and_crashes_nothing(dense):

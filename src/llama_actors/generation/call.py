@@ -4,15 +4,11 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeAlias
 
 import anyio
 
 from llama_actors.actors.tasks import Signal
-from llama_actors.messages import ToolCall
-from llama_actors.replies import Reasoning, Reply, Text
-
-Part: TypeAlias = Text | Reasoning | ToolCall
+from llama_actors.replies import Part, Reply
 
 _being_served: ContextVar[tuple["Call", ...]] = ContextVar("calls_being_served", default=())
 

@@ -1,9 +1,9 @@
 """A call's rounds: generate, have the caller run the tools, and generate again, until there is an answer."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import astuple, replace
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, replace
 from functools import partial
-from itertools import chain
 from typing import Any, TypeAlias
 
 import anyio
@@ -49,18 +49,30 @@ class Exchange:
         self._rounds: list[Reply] = []
         self._round: Call | None = None
         self._constraint: Constraint | None = None
+        self._place = ExitStack()
 
     async def begin(self, on_end: Callable[[Reply | LlamaError], None] | None = None) -> None:
         """Submit the next round, unless the call is cancelled first."""
         self._round = round_ = Call(streaming=False)
         on_end = on_end or round_.end
-        with self._service.place_in_queue(first=not self._rounds), self._call.serving():
+        self._place.enter_context(self._service.place_in_queue(first=not self._rounds))
+        with self._place, self._call.serving():
             prompt = await self._make_prompt(self.settled, self._shaping)
             expectation = await self._service.prompts.expect(prompt, self._shaping)
             self._constraint = expectation.constraint
             self._submit(self._call, prompt, expectation, self._options, on_end)
             return
         on_end(Reply(finish_reason="cancelled"))
+
+    @contextmanager
+    def out_of_queue(self) -> Iterator[None]:
+        """For the caller's own code inside `make_prompt`, which may need this place to use the model.
+
+        As after a round of tools, the place is then taken back without a refusal.
+        """
+        self._place.close()
+        yield
+        self._place.enter_context(self._service.place_in_queue(first=False))
 
     async def finish(self) -> Reply:
         """After `begin`. An error of ours carries the rounds so far."""
@@ -83,9 +95,9 @@ class Exchange:
                 error.reply = _joined([*self._rounds, *filter(None, [error.reply])])
             raise
         reply = _joined(self._rounds)
-        return (
-            replace(reply, finish_reason="cancelled") if self._call.cancelled else replace(reply, value=value)
-        )
+        if self._call.cancelled:
+            return replace(reply, finish_reason="cancelled")
+        return replace(reply, value=value)
 
     async def finish_call(self) -> None:
         try:
@@ -119,9 +131,8 @@ class Exchange:
                 with call.serving():
                     results.extend(await toolbox.run(calls))
             except Exception:
-                call.forgets_unread = (
-                    False  # A failed turn is not a cancelled one, and nothing of it is kept.
-                )
+                # A failed turn is not a cancelled one, and nothing of it is kept.
+                call.forgets_unread = False
                 raise
             finally:
                 if not results:
@@ -162,21 +173,18 @@ class Exchange:
 def _joined(rounds: list[Reply]) -> Reply:
     if len(rounds) == 1:
         return rounds[0]
-
-    def joined(field: str) -> tuple[Any, ...]:
-        return tuple(chain.from_iterable(getattr(reply, field) for reply in rounds))
-
-    def summed(field: str, kind: Any) -> Any:
-        totals = map(sum, zip(*(astuple(getattr(reply, field)) for reply in rounds), strict=True))
-        return kind(**dict(zip(kind.__dataclass_fields__, totals, strict=True)))
-
     return replace(
         rounds[-1],
         text="".join(reply.text for reply in rounds),
         reasoning="".join(reply.reasoning for reply in rounds),
-        tool_calls=joined("tool_calls"),
-        messages=joined("messages"),
-        logprobs=joined("logprobs"),
-        usage=summed("usage", Usage),
-        timings=summed("timings", Timings),
+        tool_calls=tuple(call for reply in rounds for call in reply.tool_calls),
+        messages=tuple(message for reply in rounds for message in reply.messages),
+        logprobs=tuple(entry for reply in rounds for entry in reply.logprobs),
+        usage=Usage(**_totals([reply.usage for reply in rounds])),
+        timings=Timings(**_totals([reply.timings for reply in rounds])),
     )
+
+
+def _totals(records: Sequence[Usage | Timings]) -> dict[str, Any]:
+    names = [field.name for field in fields(records[0])]
+    return {name: sum(getattr(record, name) for record in records) for name in names}

@@ -77,10 +77,7 @@ def parse_options(given: Mapping[str, Any], defaults: Sampling, vocabulary_size:
     max_tokens, priority = options.pop("max_tokens", None), options.pop("priority", 0)
     scope = checked_text("cache_scope", options.pop("cache_scope", ""))
     stop = _stops(options.pop("stop", ()))
-    logprobs = options.get("logprobs", False)
-    options["logprobs"] = (
-        None if logprobs is False else 0 if logprobs is True else min(logprobs, vocabulary_size)
-    )
+    options["logprobs"] = _alternatives(options.get("logprobs", False), vocabulary_size)
     options["logit_bias"] = _biases(options.get("logit_bias", {}), vocabulary_size)
     options["seed"] = options.get("seed", secrets.randbits(64)) % 2**64
     return Options(msgspec.structs.replace(defaults, **options), max_tokens, stop, priority, scope, shaping)
@@ -121,6 +118,12 @@ def _stops(given: str | Sequence[str]) -> tuple[str, ...]:
         if not 1 <= len(checked_text("a stop string", stop)) <= _LONGEST_STOP:
             raise ValueError(f"a stop string must have 1 to {_LONGEST_STOP} characters, not {len(stop)}")
     return stops
+
+
+def _alternatives(logprobs: bool | int, vocabulary_size: int) -> int | None:
+    if isinstance(logprobs, bool):
+        return 0 if logprobs else None
+    return min(logprobs, vocabulary_size)
 
 
 def _biases(biases: Mapping[int, float], vocabulary_size: int) -> tuple[tuple[int, float], ...]:

@@ -80,7 +80,7 @@ class Store:
             _insert(db, transcript.id, keep, add)
 
         await self._run(write, write=True)
-        transcript.turns[keep:] = add
+        transcript.replace_turns(keep=keep, add=add)
         transcript.system, transcript.window, transcript.revision = system, window, transcript.revision + 1
 
     async def delete(self, name: str) -> str | None:

@@ -26,21 +26,39 @@ class Transcript:
     revision: int = 0
     window: tuple[int, int] = (0, 0)
     """The first turn that the last prompt held, and the context size that it was chosen for."""
+    _turn_messages: int = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._turn_messages = _count(self.turns)
 
     @classmethod
     def of(cls, messages: Sequence[Message]) -> "Transcript":
         """A turn begins where the user speaks after someone else."""
-        has_system = bool(messages) and messages[0] == Message("system", messages[0].content)
+        system = ""
+        if messages and messages[0] == Message("system", messages[0].content):
+            system, messages = messages[0].content, messages[1:]
         turns: list[list[Message]] = []
-        for message in messages[has_system:]:
+        for message in messages:
             if not turns or (message.role == "user" and turns[-1][-1].role != "user"):
                 turns.append([])
             turns[-1].append(message)
-        return cls(messages[0].content if has_system else "", [tuple(turn) for turn in turns])
+        return cls(system, [tuple(turn) for turn in turns])
 
     def messages(self, first_turn: int = 0) -> list[Message]:
         system = [Message("system", self.system)] if self.system else []
         return [*system, *chain.from_iterable(self.turns[first_turn:])]
+
+    def messages_before(self, first_turn: int) -> int:
+        """Counted from the end, so that a turn costs what its window holds, however long the history."""
+        return self._turn_messages - _count(self.turns[first_turn:])
+
+    def replace_turns(self, *, keep: int, add: Sequence[Turn]) -> None:
+        self._turn_messages = self.messages_before(keep) + _count(add)
+        self.turns[keep:] = add
+
+
+def _count(turns: Sequence[Turn]) -> int:
+    return sum(map(len, turns))
 
 
 class _Export(msgspec.Struct):
@@ -51,9 +69,8 @@ class _Export(msgspec.Struct):
 
 def export_json(name: str, transcript: Transcript) -> str:
     messages = [as_dict(message) for message in transcript.messages()]
-    return json.dumps(
-        {"version": _EXPORT_VERSION, "name": name, "messages": messages}, ensure_ascii=False, indent=2
-    )
+    document = {"version": _EXPORT_VERSION, "name": name, "messages": messages}
+    return json.dumps(document, ensure_ascii=False, indent=2)
 
 
 def import_json(exported: str | bytes) -> tuple[str | None, Transcript]:

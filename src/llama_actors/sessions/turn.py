@@ -1,5 +1,6 @@
 """One turn of a session: make the prompt, generate, and commit whole or not at all."""
 
+import inspect
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -7,14 +8,15 @@ from typing import TYPE_CHECKING
 
 from llama_actors.chat.prompts import Prompt
 from llama_actors.chat.shaping import Shaping
-from llama_actors.errors import StoreError
-from llama_actors.generation.call import Call, Part
+from llama_actors.errors import ContextOverflow, StoreError
+from llama_actors.generation.call import Call
 from llama_actors.generation.exchange import Exchange
 from llama_actors.log import Logger
-from llama_actors.messages import Message, ToolCall
-from llama_actors.replies import Reasoning, Reply, Text
+from llama_actors.messages import Conversation, Message
+from llama_actors.replies import Part, Reasoning, Reply, Text
 from llama_actors.sessions.errands import TurnErrand
-from llama_actors.sessions.window import Window, choose_window
+from llama_actors.sessions.options import OverflowPolicy
+from llama_actors.sessions.window import Window, chosen_window, trimmed_window
 
 if TYPE_CHECKING:
     from llama_actors.sessions.actor import SessionActor
@@ -29,21 +31,33 @@ async def take_turn(session: "SessionActor", errand: TurnErrand) -> Reply | Exce
     windows: list[Window] = []
 
     async def make_prompt(added: list[Message], shaping: Shaping) -> Prompt:
-        render = partial(service.prompts.chat, shaping=shaping)
-        policy = session.options.get("on_overflow", "trim")
-        new = errand.messages + added
-        windows.append(
-            await choose_window(render, transcript, new, policy, context_size, errand.options.max_tokens)
-        )
-        return windows[-1].prompt
+        render, new = partial(service.prompts.chat, shaping=shaping), errand.messages + added
+        match session.options.get("on_overflow", "trim"):
+            case "trim":
+                window = await trimmed_window(
+                    render, transcript, new, context_size, errand.options.max_tokens
+                )
+            case "raise":
+                window = Window(await render(transcript.messages() + new))
+            case policy:
+                choose = partial(consult, policy)
+                window = await chosen_window(render, transcript.messages() + new, context_size, choose)
+        windows.append(window)
+        return window.prompt
+
+    async def consult(
+        policy: OverflowPolicy, messages: list[Message], error: ContextOverflow
+    ) -> Conversation:
+        with exchange.out_of_queue():
+            chosen = policy(messages, error)
+            return await chosen if inspect.isawaitable(chosen) else chosen
 
     exchange = Exchange(service, call, errand.options, make_prompt, session.engine, transcript.id)
     try:
         await exchange.begin()
         reply = await exchange.finish()
-    except (
-        Exception
-    ) as error:  # Bad messages, a full queue or the caller's own code: not the session's fault.
+    except Exception as error:
+        # Bad messages, a full queue or the caller's own code: not the session's fault.
         return error
 
     call.on_cancel = None  # From here a cancel loses.
@@ -70,19 +84,17 @@ async def take_turn(session: "SessionActor", errand: TurnErrand) -> Reply | Exce
 
 def _as_far_as_read(reply: Reply, call: Call, exchange: Exchange) -> Reply:
     """A call that has no result is left out, since a history must not end on one."""
-
-    def joined(kind: type[Text] | type[Reasoning], parts: list[Part]) -> str:
-        return "".join(
-            part.text for part in parts if not isinstance(part, ToolCall) and isinstance(part, kind)
-        )
-
     latest = call.read[exchange.read_when_settled :]
-    last = Message("assistant", joined(Text, latest), reasoning=joined(Reasoning, latest))
+    last = Message("assistant", _joined(Text, latest), reasoning=_joined(Reasoning, latest))
     messages = (*exchange.settled, *([last] if last.content or last.reasoning else []))
     return replace(
         reply,
-        text=joined(Text, call.read),
-        reasoning=joined(Reasoning, call.read),
+        text=_joined(Text, call.read),
+        reasoning=_joined(Reasoning, call.read),
         tool_calls=tuple(made for message in messages for made in message.tool_calls),
         messages=messages,
     )
+
+
+def _joined(kind: type[Text] | type[Reasoning], parts: list[Part]) -> str:
+    return "".join(part.text for part in parts if isinstance(part, kind))

@@ -1,13 +1,10 @@
 """Splits a reply, as it arrives, into text, reasoning and calls."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 from llama_actors.chat.formats.reader import SPACES, Reader, Reading
 from llama_actors.messages import ToolCall
-from llama_actors.replies import Reasoning, Text
-
-Part: TypeAlias = Text | Reasoning | ToolCall
+from llama_actors.replies import Part, Reasoning, Text
 
 
 class Output:
