@@ -120,6 +120,5 @@ def _as_message(where: str, item: object) -> Message:
 def _arguments(call: _Call) -> dict[str, Any]:
     """Through JSON either way, so that the message shares nothing with what the caller may change."""
     given = call.function.arguments
-    return msgspec.json.decode(
-        given or "{}" if isinstance(given, str) else msgspec.json.encode(given), type=dict[str, Any]
-    )
+    text = (given or "{}") if isinstance(given, str) else msgspec.json.encode(given)
+    return msgspec.json.decode(text, type=dict[str, Any])

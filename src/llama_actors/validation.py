@@ -11,11 +11,8 @@ import msgspec
 def checked(options: Mapping[str, Any], schema: Any, *, unchecked: Collection[str] = ()) -> dict[str, Any]:
     """Return the options that are not `None`, each converted to its type in the TypedDict `schema`."""
     types = _types(schema)
-    for name in options.keys() - types.keys():
-        guesses = "".join(
-            f"; did you mean {guess!r}?" for guess in difflib.get_close_matches(name, types, n=1)
-        )
-        raise TypeError(f"there is no option called {name!r}{guesses}")
+    if unknown := [name for name in options if name not in types]:
+        raise TypeError(f"there is no option called {unknown[0]!r}{_suggestion(unknown[0], types)}")
     return {
         name: value if name in unchecked else converted(name, value, types[name])
         for name, value in options.items()
@@ -41,6 +38,11 @@ def checked_text(name: str, text: object) -> str:
             f"{name} has a lone surrogate at index {error.start}, so it is not valid Unicode"
         ) from None
     return text
+
+
+def _suggestion(name: str, known: Collection[str]) -> str:
+    guesses = difflib.get_close_matches(name, known, n=1)
+    return f"; did you mean {guesses[0]!r}?" if guesses else ""
 
 
 @cache

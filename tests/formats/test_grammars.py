@@ -7,9 +7,10 @@ import msgspec
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from llama_actors.errors import InvalidConstraint
 from llama_actors.messages import ToolCall
 from llama_actors.replies import Reasoning, Text
-from tests.formats.families import TEMPLATES, TOOLS, family
+from tests.formats.families import TEMPLATES, TOOLS, family, tool
 
 END = 256
 SEPARATORS = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
@@ -196,3 +197,12 @@ def test_strict_tools_leave_every_format_free_to_answer_or_to_call(vocabulary):
     strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
     assert vocabulary.accepts(vocabulary.model.written("It may rain."), "auto", tools=strict)
     assert vocabulary.accepts(vocabulary.model.written(calls=(FORECAST,)), "auto", tools=strict)
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma4"])
+@pytest.mark.parametrize(
+    "schema", ["string", {"anyOf": 3}, {"type": "string", "minLength": "1,"}, {"required": [{}]}]
+)
+def test_a_malformed_schema_is_refused_where_a_format_takes_it_apart(name, schema):
+    with pytest.raises(InvalidConstraint, match="not a valid schema: Expected"):
+        family(name).format.grammar("", [tool("f", x=schema)], "required", False, json.dumps)

@@ -162,12 +162,28 @@ def test_gpt_oss_may_announce_a_call_and_name_the_tool_after_the_channel():
         ({"$ref": "#/properties/x"}, "12", 12),
         ({"type": "array"}, '["</parameter>"]', ["</parameter>"]),
         ({}, '{"a": 1}', {"a": 1}),
+        ({"type": "string", "enum": None, "required": True}, "12", "12"),
+        ("string", "twelve", "twelve"),
+        ({"anyOf": 3}, "12", 12),
+        ({"allOf": [[]]}, "12", 12),
+        ({"$ref": ["#"]}, "12", 12),
+        ({"type": [{}]}, "12", 12),
     ],
 )
 def test_xml_arguments_take_their_types_from_the_schema(schema, text, value):
     reply = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
     parts = family("qwen-xml").parsed(reply, tools=[tool("f", x=schema, other={"type": "string"})], prompt="")
     assert parts == [ToolCall("f", arguments={"x": value})]
+
+
+@pytest.mark.parametrize("required", [None, True])
+def test_xml_arguments_keep_their_types_when_required_is_no_list(required):
+    loose = tool("f", x={"type": "string"})
+    loose["function"]["parameters"]["required"] = required
+    reply = "<tool_call>\n<function=f>\n<parameter=x>\n12\n</parameter>\n</function>\n</tool_call>"
+    assert family("qwen-xml").parsed(reply, tools=[loose], prompt="") == [
+        ToolCall("f", arguments={"x": "12"})
+    ]
 
 
 def test_each_call_gets_an_id_of_its_own():

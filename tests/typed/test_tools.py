@@ -9,6 +9,7 @@ import anyio
 import pydantic
 import pytest
 
+from llama_actors.chat import functions
 from llama_actors.chat.tools import parse_tools
 from llama_actors.errors import ToolError
 from llama_actors.messages import Message, ToolCall
@@ -225,3 +226,31 @@ async def test_a_result_that_is_not_json_names_its_tool():
 
     with pytest.raises(TypeError, match="'odd' returned"):
         await results(odd, {})
+
+
+async def test_functions_with_the_same_arguments_are_described_once_and_keep_their_defaults(monkeypatch):
+    class Unseen(pydantic.BaseModel):
+        item: str
+
+    def closure(default):
+        def order(what: Unseen, count: int = default):
+            return count
+
+        return order
+
+    described, shape_of = [], functions.shape_of
+    monkeypatch.setattr(functions, "shape_of", lambda kind: described.append(kind) or shape_of(kind))
+    for default in range(3):
+        toolbox = parse_tools([closure(default)])
+        assert toolbox.schemas[0]["function"]["parameters"]["properties"]["count"]["default"] == default
+        [result] = await toolbox.run([ToolCall("order", arguments={"what": {"item": "tea"}})])
+        assert result.content == str(default)
+    assert len(described) == 1
+
+
+async def test_an_annotation_that_cannot_be_hashed_is_no_obstacle():
+    def double(number: Annotated[int, {"unit": "metres"}]):
+        return 2 * number
+
+    [result] = await parse_tools([double]).run([ToolCall("double", arguments={"number": 2})])
+    assert result.content == "4"

@@ -50,7 +50,7 @@ class Session:
         self._loop.wait(partial(self._session.rewind, turns))
 
     def fork(self, name: str) -> "Session":
-        """Open a new session with this one's history and options. It reuses this one's cached state."""
+        """Open a new session with this one's history and options. Unless dedicated, it reuses its cache."""
         return Session(self._loop.wait(partial(self._session.fork, name)), self._model)
 
     def export(self) -> str:

@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
+from llama_actors.chat.gbnf import gbnf_to_lark, is_gbnf
 from llama_actors.chat.grammars import MAX_GRAMMAR_SIZE, lark_string, strict_lark
-from llama_actors.chat.schemas import MAX_REGEX_SIZE, MAX_SIZE, plain_copy, strict_schema
-from llama_actors.chat.shapes import shape_of
+from llama_actors.chat.keywords import MAX_REGEX_SIZE
+from llama_actors.chat.schemas import MAX_SIZE, plain_copy, strict_schema
+from llama_actors.chat.shapes import cached_if_hashable, shape_of
 from llama_actors.errors import InvalidConstraint, InvalidOutput
 from llama_actors.validation import checked_text
 
@@ -27,6 +29,8 @@ Grammar: TypeAlias = dict[str, Any]
 CONSTRAINT_OPTIONS = ("type", "json_schema", "regex", "grammar", "choices")
 _CACHE_SIZE = 64
 _QUOTATION_SIZE = 200
+_SLICE_BYTES = 1024
+"""The matcher holds the GIL while it reads: under a millisecond for this much."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +57,7 @@ def parse_constraint(options: Mapping[str, Any]) -> Constraint | None:
     name, value = given[0], options[given[0]]
     match name:
         case "type":
-            return _from_type(value) if _is_hashable(value) else _from_type.__wrapped__(value)
+            return _from_type(value)
         case "json_schema":
             if not isinstance(value, Mapping | bool):
                 raise TypeError(f"json_schema must be a dict, not {type(value).__name__}")
@@ -108,7 +112,7 @@ def _refusal(message: str) -> InvalidConstraint:
     return InvalidConstraint("\n".join(line[:_QUOTATION_SIZE] for line in lines[:12]).rstrip())
 
 
-@lru_cache(_CACHE_SIZE)
+@cached_if_hashable
 def _from_type(kind: Any) -> Constraint:
     shape = shape_of(kind)
     return _constraint(json_grammar("answer", shape.schema), shape.decode)
@@ -128,7 +132,7 @@ def _from_regex(regex: str) -> Constraint:
 
 @lru_cache(_CACHE_SIZE)
 def _from_grammar(grammar: str) -> Constraint:
-    return _from_lark(strict_lark(grammar))
+    return _from_lark(strict_lark(gbnf_to_lark(grammar) if is_gbnf(grammar) else grammar))
 
 
 @lru_cache(_CACHE_SIZE)
@@ -162,7 +166,9 @@ def _constraint(answer: Grammar, decode: Callable[[str], Any]) -> Constraint:
 def _matches(grammar: str, text: str) -> bool:
     # Only computing a mask refuels the lexer, so the first fill must last for the whole text.
     matcher = _byte_matcher(grammar, fuel=10**9)
-    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+    encoded = text.encode()
+    slices = (encoded[start : start + _SLICE_BYTES] for start in range(0, len(encoded), _SLICE_BYTES))
+    return all(matcher.consume_tokens(list(each)) for each in slices) and matcher.is_accepting()
 
 
 def _byte_matcher(grammar: str, *, fuel: int | None = None) -> "LLMatcher":
@@ -184,11 +190,3 @@ def _limited(name: str, value: object, limit: int) -> str:
     if len(text) > limit:
         raise InvalidConstraint(f"{name} is larger than the limit of {limit:,} characters")
     return text
-
-
-def _is_hashable(value: object) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True

@@ -4,23 +4,20 @@ Left to itself llguidance takes options from the schema, reads keywords by the d
 names, and recurses without bound. So it is shown only what is written here, keyword by keyword.
 """
 
-import difflib
-import math
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from llama_actors.chat import keywords
+from llama_actors.chat.keywords import expect, refusal
 from llama_actors.errors import InvalidConstraint
 
 MAX_SIZE = 1_000_000
 """Characters in a schema or a list of choices."""
-MAX_REGEX_SIZE = 10_000
 MAX_DEPTH = 100
 """Objects and arrays inside one another, in a schema as it is written."""
 MAX_REFERENCE_DEPTH = 500
 """Levels in the longest chain that a schema's `$ref`s could make."""
-MAX_PROPERTIES = 1_000
-MAX_ITEMS = 10_000
 
 _OPTIONS = {
     "item_separator": ", ",
@@ -28,36 +25,6 @@ _OPTIONS = {
     "whitespace_flexible": False,
     # No \u escapes: with them, an extra key could spell a declared one and replace its value.
     "json_allowed_escapes": 'nrbtf"\\',
-}
-_ONE_SCHEMA = {"items", "additionalProperties"}
-_SCHEMA_LISTS = {"prefixItems", "allOf", "anyOf", "oneOf"}
-_SCHEMA_MAPS = {"properties", "patternProperties"}
-_BOUNDS = {"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"}
-_COUNTS = {"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"}
-_COMBINERS = {"const", "enum", "allOf", "anyOf", "oneOf", "$ref"}
-_ENFORCED = {"type", "required", "pattern", "format", "multipleOf"}.union(
-    _ONE_SCHEMA, _SCHEMA_LISTS, _SCHEMA_MAPS, _BOUNDS, _COUNTS, _COMBINERS
-)
-_UNENFORCED = {
-    *("not", "if", "then", "else", "contains", "uniqueItems", "propertyNames", "dependencies"),
-    *("dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
-    *("$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy", "x-guidance"),
-}
-_SPELLINGS = {keyword.lower(): keyword for keyword in _ENFORCED | _UNENFORCED}
-
-_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_FOURS = "(0[48]|[2468][048]|[13579][26])"
-_DATE = f"({_YEAR}-((0[13-9]|1[0-2])-..|02-([01].|2[0-8]))|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
-# llguidance's own formats allow the year 0, 29 February in any year, and a leap second in any minute.
-_FORMATS: dict[str, dict[str, Any]] = {
-    "date": {"format": "date", "pattern": f"^{_DATE}"},
-    "time": {"format": "time", "pattern": "^..:..:[0-5]"},
-    "date-time": {"format": "date-time", "pattern": f"^{_DATE}T..:..:[0-5]"},
-    **{name: {"format": name} for name in ("duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")},
-    "int32": {"minimum": -(2**31), "maximum": 2**31 - 1},
-    "int64": {"minimum": 1 - 10**18, "maximum": 10**18 - 1},
-    "float": {},
-    "double": {},
 }
 
 
@@ -94,6 +61,18 @@ def strict_schema(schema: object) -> dict[str, Any]:
     return _Rewriter(plain_copy(schema)).document()
 
 
+def follow_pointer(pointer: str, root: Any) -> list[Any]:
+    """Each value on the way along a pointer like `#/$defs/a`, from the root on. Raises `LookupError`."""
+    path = [root]
+    for step in pointer.split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        try:
+            path.append(path[-1][int(key) if isinstance(path[-1], list) else key])
+        except (TypeError, ValueError):
+            raise LookupError(key) from None
+    return path
+
+
 class _Rewriter:
     def __init__(self, root: Any) -> None:
         self._root = root
@@ -110,7 +89,7 @@ class _Rewriter:
             # A chain passes through each definition at most once, whichever order it takes.
             chain += self._deepest_reference
             if chain > MAX_REFERENCE_DEPTH:
-                raise _refusal("$ref", "#", f"references nest past the limit of {MAX_REFERENCE_DEPTH} levels")
+                raise refusal("$ref", "#", f"references nest past the limit of {MAX_REFERENCE_DEPTH} levels")
             self._deepest_reference = 0
             pointer = self._pending.pop()
             target, rebased = self._find(pointer)
@@ -129,33 +108,33 @@ class _Rewriter:
 
         result: dict[str, Any] = {}
         for keyword, value in _modernized(schema).items():
-            if keyword not in _ENFORCED:
-                _check_annotation(keyword, value, where)
+            if keyword not in keywords.ENFORCED:
+                keywords.check_annotation(keyword, value, where)
             elif keyword == "$ref":
                 self._deepest_reference = max(self._deepest_reference, depth)
                 result[keyword] = self._refer(value, where, rebased=rebased)
-            elif keyword in _ONE_SCHEMA:
+            elif keyword in keywords.ONE_SCHEMA:
                 result[keyword] = inner(value, keyword)
-            elif keyword in _SCHEMA_LISTS:
-                items = enumerate(_expect(list, keyword, value, where))
+            elif keyword in keywords.SCHEMA_LISTS:
+                items = enumerate(expect(list, keyword, value, where))
                 result[keyword] = [inner(item, f"{keyword}/{index}") for index, item in items]
-            elif keyword in _SCHEMA_MAPS:
-                named = _expect(dict, keyword, value, where).items()
+            elif keyword in keywords.SCHEMA_MAPS:
+                named = expect(dict, keyword, value, where).items()
                 result[keyword] = {name: inner(item, f"{keyword}/{name}") for name, item in named}
             else:
-                result[keyword] = _enforceable(keyword, value, schema, where)
+                result[keyword] = keywords.enforceable(keyword, value, schema, where)
         if "format" in result:
-            result.setdefault("allOf", []).append(_FORMATS[result.pop("format")])
+            result.setdefault("allOf", []).append(keywords.FORMATS[result.pop("format")])
         # llguidance reads the keywords on each side of a combiner apart, though some depend on others.
-        return dict(sorted(result.items(), key=lambda item: item[0] in _COMBINERS))
+        return dict(sorted(result.items(), key=lambda item: item[0] in keywords.COMBINERS))
 
     def _refer(self, reference: Any, where: str, *, rebased: bool) -> str:
-        base, _, fragment = _expect(str, "$ref", reference, where).partition("#")
+        base, _, fragment = expect(str, "$ref", reference, where).partition("#")
         own_base = str(self._root.get(self._id_keyword, "")).partition("#")[0]
         if base not in ("", own_base) or fragment[:1] not in ("", "/"):
-            raise _refusal("$ref", where, f"{reference!r} is not a pointer into this schema, like #/$defs/a")
+            raise refusal("$ref", where, f"{reference!r} is not a pointer into this schema, like #/$defs/a")
         if rebased:
-            raise _refusal("$ref", where, f"it is inside a subschema with its own {self._id_keyword!r}")
+            raise refusal("$ref", where, f"it is inside a subschema with its own {self._id_keyword!r}")
         pointer = f"#{unquote(fragment)}"
         if pointer not in self._names:
             self._names[pointer] = str(len(self._names))
@@ -163,15 +142,11 @@ class _Rewriter:
         return f"#/$defs/{self._names[pointer]}"
 
     def _find(self, pointer: str) -> tuple[Any, bool]:
-        target, rebased = self._root, False
-        for step in pointer.split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            try:
-                target = target[int(key) if isinstance(target, list) else key]
-            except (LookupError, TypeError, ValueError):
-                raise InvalidConstraint(f"'$ref' points to {pointer}, which is not in the schema") from None
-            rebased = rebased or self._has_own_base(target)
-        return target, rebased
+        try:
+            path = follow_pointer(pointer, self._root)
+        except LookupError:
+            raise InvalidConstraint(f"'$ref' points to {pointer}, which is not in the schema") from None
+        return path[-1], any(map(self._has_own_base, path))
 
     def _has_own_base(self, schema: Any) -> bool:
         name = schema.get(self._id_keyword) if isinstance(schema, dict) and schema is not self._root else None
@@ -185,61 +160,3 @@ def _modernized(schema: dict[str, Any]) -> dict[str, Any]:
     if isinstance(modern.get("items"), list) and "prefixItems" not in modern:
         modern["prefixItems"], modern["items"] = modern["items"], rest
     return modern
-
-
-def _check_annotation(keyword: str, value: Any, where: str) -> None:
-    """JSON Schema gives an unknown keyword no meaning, but its author may have: refuse what looks meant."""
-    if keyword == "uniqueItems" and value is False:
-        return
-    if keyword in _UNENFORCED or keyword.startswith(("min", "max")):
-        raise _refusal(keyword, where, "it is not supported")
-    if keyword.startswith(("x-", "_", "@")):
-        return
-    for guess in difflib.get_close_matches(keyword[:40].lower(), _SPELLINGS, n=1, cutoff=0.85):
-        raise _refusal(keyword, where, f"did you mean {_SPELLINGS[guess]!r}?")
-
-
-def _enforceable(keyword: str, value: Any, schema: dict[str, Any], where: str) -> Any:
-    if keyword == "required":
-        _expect(list, keyword, value, where)
-    elif keyword == "format" and _expect(str, keyword, value, where) not in _FORMATS:
-        raise _refusal(keyword, where, f"{value!r} is not one of {', '.join(_FORMATS)}")
-    elif keyword == "pattern" and len(_expect(str, keyword, value, where)) > MAX_REGEX_SIZE:
-        raise _refusal(keyword, where, f"it is larger than the limit of {MAX_REGEX_SIZE:,} characters")
-    elif keyword in ("const", "enum"):
-        _check_literal(keyword, value, where)
-    elif keyword in _BOUNDS and isinstance(value, int) and float(value) != value:
-        # llguidance holds numbers as doubles, so round towards the inside of the range.
-        return math.nextafter(value, math.inf if keyword.lower().endswith("minimum") else -math.inf)
-    elif keyword in _COUNTS:
-        if not isinstance(value, int | float) or not 0 <= value < 2**32 - 1 or value != int(value):
-            raise _refusal(keyword, where, "it must be a whole number, from 0 to about 4 billion")
-        if keyword.endswith(("Items", "Properties")) and value > MAX_ITEMS:
-            raise _refusal(keyword, where, f"the limit is {MAX_ITEMS:,}")
-        required = _expect(list, "required", schema.get("required", []), where)
-        if keyword == "minProperties" and value > len(set(map(str, required))) + 1:
-            raise _refusal(keyword, where, "a grammar cannot keep the keys that it counts distinct")
-        return int(value)
-    return value
-
-
-def _check_literal(keyword: str, value: Any, where: str) -> None:
-    if isinstance(value, dict):
-        value = list(_expect(dict, keyword, value, where).values())
-    if isinstance(value, list):
-        for item in value:
-            _check_literal(keyword, item, where)
-    elif isinstance(value, int | float) and abs(value) > 2**53:
-        raise _refusal(keyword, where, f"{value} is beyond 2**53, where numbers stop being exact")
-
-
-def _expect(kind: type, keyword: str, value: Any, where: str) -> Any:
-    if not isinstance(value, kind):
-        raise _refusal(keyword, where, f"it must be a {kind.__name__}, not {type(value).__name__}")
-    if isinstance(value, dict | list) and len(value) > MAX_PROPERTIES:
-        raise _refusal(keyword, where, f"it has more than the limit of {MAX_PROPERTIES:,} entries")
-    return value
-
-
-def _refusal(keyword: str, where: str, reason: str) -> InvalidConstraint:
-    return InvalidConstraint(f"cannot enforce {keyword!r} at {where}: {reason}")

@@ -85,7 +85,7 @@ def take_shaping(options: dict[str, Any], kind: object) -> Shaping:
         _variables(options.pop("template_variables", {})),
     )
     names = [tool["function"]["name"] for tool in toolbox.schemas]
-    if shaping.forces_call and shaping.tool_choice not in (names and ["required", *names]):
+    if shaping.forces_call and not (names and shaping.tool_choice in ("required", *names)):
         raise ValueError(f"tool_choice is {shaping.tool_choice!r}, but the tools are {names}")
     return shaping
 
@@ -117,8 +117,8 @@ def expect(shaping: Shaping, chat: tuple[Format, str] | None, tokenizer: Tokeniz
 
 def _variables(given: Mapping[str, Any]) -> Mapping[str, Any]:
     """Only JSON values, since those are all that can be masked."""
-    for name in given.keys() & _RESERVED_VARIABLES:
-        raise ValueError(f"template_variables cannot set {name!r}")
+    if reserved := given.keys() & _RESERVED_VARIABLES:
+        raise ValueError(f"template_variables cannot set {min(reserved)!r}")
     try:
         text = json.dumps(dict(given), ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:

@@ -73,13 +73,10 @@ class Tokenizer:
                 for length in self._special_lengths.get(text[at : at + 2], ())
             ):
                 cuts.append(at + 1)
-        tokens: list[int] = []
-        for start, end in pairwise([0, *cuts, len(text)]):
-            tokens += (
-                self._continue(text[start:end])
-                if start
-                else self._vocabulary.tokenize(text[:end], special=True)
-            )
+        first, *others = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+        tokens = self._vocabulary.tokenize(first, special=True)
+        for other in others:
+            tokens += self._continue(other)
         return tokens
 
     def with_bos(self, tokens: list[int]) -> list[int]:

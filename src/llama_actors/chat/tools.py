@@ -1,22 +1,16 @@
-"""Describes the caller's functions to a model, and runs the calls that it makes."""
+"""The tools of a request: their schemas for the model, and the running of the calls that it makes."""
 
-import dataclasses
-import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, TypeAlias, get_type_hints
+from typing import Any, TypeAlias
 
 import msgspec
 from anyio.lowlevel import checkpoint
 
-from llama_actors.actors.tasks import in_thread, open_bare_task_group
-from llama_actors.chat.docstrings import read_docstring
+from llama_actors.actors.tasks import open_bare_task_group
+from llama_actors.chat.functions import Function
 from llama_actors.chat.schemas import plain_copy
-from llama_actors.chat.shapes import shape_of
-from llama_actors.errors import InvalidConstraint, ToolError
+from llama_actors.errors import ToolError
 from llama_actors.messages import Message, ToolCall
 from llama_actors.validation import converted
 
@@ -28,7 +22,7 @@ _NAME = re.compile(r"[\w.-]{1,128}")
 
 
 class Toolbox:
-    def __init__(self, schemas: list[dict[str, Any]], functions: Mapping[str, "_Function"]) -> None:
+    def __init__(self, schemas: list[dict[str, Any]], functions: Mapping[str, Function]) -> None:
         self.schemas = schemas
         """In OpenAI's nested shape."""
         self.runs = bool(functions)
@@ -58,8 +52,8 @@ class Toolbox:
                 failures[0].add_note(f"Another call also failed: {other!r}")
             raise failures[0]
         await checkpoint()
-        for index in set(range(len(calls))) - results.keys():
-            raise RuntimeError(f"the tool {calls[index].name!r} let a cancellation of its own escape")
+        if unanswered := [call.name for index, call in enumerate(calls) if index not in results]:
+            raise RuntimeError(f"the tool {unanswered[0]!r} let a cancellation of its own escape")
         return [
             Message("tool", _encodable(results[index]), name=call.name, tool_call_id=call.id)
             for index, call in enumerate(calls)
@@ -68,13 +62,7 @@ class Toolbox:
     async def _result(self, call: ToolCall) -> str:
         if call.name not in self._functions:
             raise ToolError(f"there is no tool called {call.name!r}; use one of {', '.join(self._functions)}")
-        result = await self._functions[call.name].call(call.arguments)
-        try:
-            return result if isinstance(result, str) else _as_json(result)
-        except (TypeError, UnicodeEncodeError) as error:
-            raise TypeError(
-                f"the tool {call.name!r} returned what cannot be written as JSON: {error}"
-            ) from None
+        return await self._functions[call.name].call(call.arguments)
 
 
 def parse_tools(tools: Iterable[Tool]) -> Toolbox:
@@ -83,7 +71,7 @@ def parse_tools(tools: Iterable[Tool]) -> Toolbox:
     given = list(tools)
     if len(given) > MAX_TOOLS:
         raise ValueError(f"there are {len(given)} tools, and the limit is {MAX_TOOLS}")
-    functions = [_Function(tool) for tool in given if callable(tool)]
+    functions = [Function(tool) for tool in given if callable(tool)]
     described = [_from_dict(f"tool {index}", tool) for index, tool in enumerate(given) if not callable(tool)]
     if functions and described:
         raise TypeError(
@@ -102,7 +90,7 @@ def parse_tools(tools: Iterable[Tool]) -> Toolbox:
         descriptions[name] = description
     return Toolbox(
         [{"type": "function", "function": description} for description in descriptions.values()],
-        {function.description["name"]: function for function in functions},
+        {function.name: function for function in functions},
     )
 
 
@@ -120,10 +108,9 @@ def _from_dict(where: str, tool: object) -> dict[str, Any]:
         raise ValueError(f"{where} has type {tool['type']!r}, and only 'function' is supported")
     fields = plain_copy(tool.get("function", tool))
     given: _Described = converted(where, fields, _Described)
-    if given.parameters is None and (
-        misplaced := fields.keys() & {"input_schema", "inputSchema", "properties"}
-    ):
-        raise ValueError(f"{where} has {misplaced.pop()!r}, but its schema belongs under 'parameters'")
+    misplaced = fields.keys() & {"input_schema", "inputSchema", "properties"}
+    if misplaced and given.parameters is None:
+        raise ValueError(f"{where} has {min(misplaced)!r}, but its schema belongs under 'parameters'")
     parameters = given.parameters or {"properties": {}, "additionalProperties": False}
     if parameters.get("type", "object") != "object":
         raise ValueError(f"the parameters of {where} must be a schema of type 'object'")
@@ -132,109 +119,6 @@ def _from_dict(where: str, tool: object) -> dict[str, Any]:
         "description": given.description or "",
         "parameters": {"type": "object"} | parameters,
     } | ({"strict": True} if given.strict else {})
-
-
-class _Function:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        # What a partial has bound is the application's business: the model neither sees nor sets it.
-        inner: Any = function
-        bound: set[str] = set()
-        while isinstance(inner, partial):
-            bound.update(inner.keywords)
-            inner = inner.func
-        code = (
-            inner
-            if inspect.isroutine(inner)
-            else inner.__init__
-            if inspect.isclass(inner)
-            else type(inner).__call__
-        )
-        named = function if hasattr(function, "__name__") else inner
-        name = getattr(named, "__name__", type(inner).__name__)
-        if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
-            raise TypeError(f"the tool {name!r} is a generator, and a tool must return its result")
-
-        self._function = function
-        self._is_async = inspect.iscoroutinefunction(code)
-        self._parameters = {
-            parameter.name: parameter
-            for parameter in inspect.signature(function).parameters.values()
-            if parameter.name not in bound and parameter.kind is not parameter.VAR_KEYWORD
-        }
-        try:
-            self._shape = shape_of(_arguments_class(name, code, self._parameters.values()))
-        except InvalidConstraint as error:
-            raise TypeError(f"the arguments of the tool {name!r} cannot be described: {error}") from None
-
-        docstring = code.__doc__ if code.__name__ == "__call__" else None
-        summary, notes = read_docstring(inspect.cleandoc(docstring or "") or inspect.getdoc(named) or "")
-        schema = {key: value for key, value in plain_copy(self._shape.schema).items() if key != "title"}
-        for argument, field in schema["properties"].items():
-            field.pop("title", None)
-            if argument in notes:
-                field.setdefault("description", notes[argument])
-            if (default := self._parameters[argument].default) is not inspect.Parameter.empty:
-                with suppress(TypeError):
-                    field["default"] = msgspec.json.decode(_as_json(default))
-        self.description: dict[str, Any] = {"name": name, "description": summary, "parameters": schema}
-
-    async def call(self, arguments: Mapping[str, Any]) -> Any:
-        if unknown := sorted(arguments.keys() - self._parameters.keys()):
-            raise ToolError(f"invalid arguments: there is no argument called {unknown[0]!r}")
-        try:
-            values = vars(self._shape.decode(msgspec.json.encode(arguments)))
-        except (ValueError, RecursionError) as error:
-            raise ToolError(f"invalid arguments: {error}") from None
-        positional = [
-            values.pop(name)
-            for name, parameter in self._parameters.items()
-            if parameter.kind is parameter.POSITIONAL_ONLY
-        ]
-        invoke = partial(self._function, *positional, **values)
-        if self._is_async:
-            return await invoke()
-        # A thread cannot be stopped, so a cancelled caller leaves it to finish. The list gets a
-        # coroutine, which a plain decorator may return, past trio's check.
-        [result] = await in_thread(lambda: [invoke()])
-        return await result if inspect.isawaitable(result) else result
-
-
-def _arguments_class(name: str, code: Any, parameters: Iterable[inspect.Parameter]) -> type:
-    """A dataclass with a field for each parameter, which msgspec and pydantic both understand."""
-    namespace = getattr(inspect.unwrap(code), "__globals__", {})
-    fields = []
-    for parameter in parameters:
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            raise TypeError(
-                f"the tool {name!r} takes *{parameter.name}, and a model can only name its arguments"
-            )
-        # One at a time, because the return type and bound arguments may name what cannot be imported.
-        written = Any if parameter.annotation is parameter.empty else parameter.annotation
-        try:
-            hints = get_type_hints(
-                SimpleNamespace(__annotations__={"": written}), namespace, include_extras=True
-            )
-        except NameError as error:
-            raise TypeError(
-                f"the type of {parameter.name!r} in the tool {name!r} is unknown: {error}"
-            ) from None
-        fields.append((parameter.name, hints[""], _field(parameter.default)))
-    return dataclasses.make_dataclass("Arguments", fields, kw_only=True)
-
-
-def _field(default: Any) -> Any:
-    required = default is inspect.Parameter.empty
-    return dataclasses.field() if required else dataclasses.field(default_factory=lambda: default)
-
-
-def _as_json(value: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(value, enc_hook=_dump_model), indent=0).decode()
-
-
-def _dump_model(value: Any) -> Any:
-    if not hasattr(value, "model_dump"):
-        raise TypeError(f"{type(value).__name__} is not supported")
-    return value.model_dump(mode="json")
 
 
 def _encodable(text: str) -> str:

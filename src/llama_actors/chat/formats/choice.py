@@ -14,6 +14,7 @@ from llama_actors.chat.formats.gemma_calls import Gemma4
 from llama_actors.chat.formats.json_calls import Generic, Hermes, Llama3, Mistral, MistralList
 from llama_actors.chat.formats.layout import Blocks, Thoughts
 from llama_actors.chat.formats.xml_calls import QwenXml
+from llama_actors.chat.template import ChatTemplate
 from llama_actors.messages import Message, ToolCall, as_dict
 
 _THOUGHTS = (
@@ -55,21 +56,20 @@ _TOOL = {
 }
 
 
-def choose_format(template_source: str | None) -> Format:
+def choose_format(source: str | None) -> Format:
     """Compiles and renders the template, so it belongs in a worker thread. A broken one raises nothing."""
-    if template_source is None:
-        return Format(name="generic", layout=Blocks(calls=Generic()))
-    source, trial = template_source, _Trial(template_source)
+    if source is None:
+        return Format(name=Generic.name, layout=Blocks(calls=Generic()))
+    trial = _Trial(source)
     has_channels = all(marker in source for marker in ("<|start|>", "<|channel|>", "<|message|>"))
     thoughts = next((thoughts for thoughts in _THOUGHTS if thoughts.end in source), None)
+    says_thinking = "thinking" in source and "reasoning_content" not in source
     instruction = as_dict(Message("system", "A trial instruction."))
     unknown = Format(
         name="unknown",
         layout=Channels() if has_channels else Blocks(thoughts),
         thinking=trial.switch() or ({True: {}} if has_channels else _fixed_thinking(source, thoughts, trial)),
-        reasoning_key="thinking"
-        if "thinking" in source and "reasoning_content" not in source
-        else "reasoning_content",
+        reasoning_key="thinking" if says_thinking else "reasoning_content",
         has_system=instruction["content"] in trial.render(messages=[instruction, _QUESTION]),
     )
     if has_channels:
@@ -87,8 +87,6 @@ def choose_format(template_source: str | None) -> Format:
 
 class _Trial:
     def __init__(self, source: str) -> None:
-        from llama_actors.chat.template import ChatTemplate  # Jinja2 is slow to import.
-
         self._source = source
         try:
             self._template: ChatTemplate | None = ChatTemplate(source)

@@ -46,14 +46,11 @@ class Format:
         if self.name == "generic":
             messages = history.as_plain_text(messages)
             if tools:
-                messages, tools = (
-                    history.with_tools_described(messages, tools, has_system=self.has_system),
-                    [],
-                )
+                messages = history.with_tools_described(messages, tools, has_system=self.has_system)
+                tools = []
         messages = history.reasoning_under(self.reasoning_key, self.layout.adapt(messages))
-        return {"messages": messages, "tools": tools or None} | (
-            {} if thinking is None else self.thinking[thinking]
-        )
+        switches = {} if thinking is None else self.thinking[thinking]
+        return {"messages": messages, "tools": tools or None, **switches}
 
     def parser(self, prompt_tail: str, tools: list[dict[str, Any]] | None, answer: bool = False) -> Parser:
         """`answer` says that the answer is constrained, so that no call can begin inside it."""
@@ -93,24 +90,21 @@ class Format:
         return {function["name"]: {"type": "object"} | function["parameters"] for function in functions}
 
     def _completed(self, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
-        """Templates count on the two fields that OpenAI's shape leaves optional."""
         if tools and self.name == "unknown":
             raise ValueError(
                 "this model's chat template writes tool calls in a format that is not supported; those of "
                 "Hermes, Qwen, Llama 3, Mistral, Gemma 4 and gpt-oss are, and so is a template with no tools"
             )
-        nothing = {"type": "object", "properties": {}, "additionalProperties": False}
-        return [
-            tool
-            | {
-                "function": tool["function"]
-                | {
-                    "description": tool["function"].get("description") or "",
-                    "parameters": tool["function"].get("parameters") or nothing,
-                }
-            }
-            for tool in tools or ()
-        ]
+        return [tool | {"function": _with_every_field(tool["function"])} for tool in tools or ()]
+
+
+def _with_every_field(function: dict[str, Any]) -> dict[str, Any]:
+    """Templates count on the two that OpenAI's shape leaves optional."""
+    nothing = {"type": "object", "properties": {}, "additionalProperties": False}
+    return function | {
+        "description": function.get("description") or "",
+        "parameters": function.get("parameters") or nothing,
+    }
 
 
 def _closed(parameters: Schema) -> Schema:
@@ -121,7 +115,7 @@ def _closed(parameters: Schema) -> Schema:
         plain
         and isinstance(listed, dict)
         and isinstance(required, list)
-        and all(name in list(listed) for name in required)
+        and all(isinstance(name, str) and name in listed for name in required)
     ):
         return {**parameters, "additionalProperties": False}
     return parameters

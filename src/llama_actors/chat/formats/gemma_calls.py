@@ -73,11 +73,12 @@ class _Rules:
         if "properties" not in schema and "required" not in schema and others is not False:
             member = f'/[^:{{}}<,\\s]+/ ":" {self.value(others)}'
             return f'"{{" ({member} ("," {member})*)? "}}"'
+        required_keys = set(schema.get("required", ()))
         # From the last key back, in the template's order: what may follow a brace, and what a member.
         after_brace = after_member = '"}"'
         for key, value in sorted(properties(schema).items(), key=lambda item: item[0].lower(), reverse=True):
             member = f"{literal(key + ':')} {self.value(value)} {after_member}"
-            required = key in schema.get("required", ())
+            required = key in required_keys
             after_brace = self._lark.rule(member if required else f"{member} | {after_brace}")
             after_member = self._lark.rule(f'"," {member}' if required else f'"," {member} | {after_member}')
         return f'"{{" {after_brace}'

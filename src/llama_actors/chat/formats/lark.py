@@ -4,16 +4,17 @@ Its lexer is greedy and never backs up, so free text always excludes the marker 
 holds where the marker is a control token too: a model can spell one out, and a parser sees only text.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
+
+from llama_actors.chat.grammars import lark_string
 
 _ANYTHING = "/(?s:.*)/"
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+    return lark_string(text) if text else ""
 
 
 def either(choices: Iterable[str]) -> str:

@@ -1,7 +1,13 @@
 """Takes a tool's JSON schema apart, for formats whose arguments are not JSON."""
 
+import math
 from typing import Any, TypeAlias
 from urllib.parse import unquote
+
+import msgspec
+
+from llama_actors.chat.schemas import follow_pointer
+from llama_actors.errors import InvalidConstraint
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -16,6 +22,24 @@ _TYPES = {
 }
 
 
+class _Keywords(msgspec.Struct, rename="camel"):
+    """Those that these formats read. A tool's schema reaches them as its caller wrote it."""
+
+    reference: str = msgspec.field(default="", name="$ref")
+    type: str | list[str] = ""
+    enum: list[Any] = []
+    all_of: list[Any] = []
+    any_of: list[Any] = []
+    one_of: list[Any] = []
+    properties: dict[str, Any] = {}
+    required: list[str] = []
+    prefix_items: list[Any] = []
+    min_items: float = 0
+    max_items: float = math.inf
+    min_length: float = 0
+    max_length: float = math.inf
+
+
 def type_of(value: Any) -> str:
     return _TYPES[type(value)]
 
@@ -26,7 +50,7 @@ def branches(schema: Schema | bool, root: Schema) -> list[Schema]:
     followed: set[str] = set()
     waiting = [schema]
     while waiting:
-        part = waiting.pop()
+        part = _checked(waiting.pop())
         if isinstance(part, bool):
             waiting += [{}] if part else []
         elif "$ref" in part:
@@ -63,6 +87,21 @@ def standalone(part: Schema, root: Schema) -> Schema:
     return part if moved == part else moved | {"$defs": {"tool": _rebased(root)}}
 
 
+def _checked(schema: Schema | bool) -> Schema | bool:
+    if isinstance(schema, dict):
+        schema = {keyword: value for keyword, value in schema.items() if not _says_nothing(keyword, value)}
+    try:
+        msgspec.convert(schema, _Keywords | bool)
+    except msgspec.ValidationError as error:
+        raise InvalidConstraint(f"a tool's parameters are not a valid schema: {error}") from None
+    return schema
+
+
+def _says_nothing(keyword: str, value: Any) -> bool:
+    """Clients write null for a keyword that they leave out, and draft 3 marked a property as required."""
+    return (value is None and keyword != "const") or (keyword == "required" and isinstance(value, bool))
+
+
 def _rebased(value: Any) -> Any:
     if isinstance(value, list):
         return [_rebased(item) for item in value]
@@ -78,7 +117,7 @@ def _rebased(value: Any) -> Any:
 
 def _merged(schema: Schema, keyword: str, *others: Schema | bool) -> Schema | bool:
     merged = {key: value for key, value in schema.items() if key != keyword}
-    for other in others:
+    for other in map(_checked, others):
         if other is False:
             return False
         for key, value in ({} if other is True else other).items():
@@ -92,12 +131,8 @@ def _merged(schema: Schema, keyword: str, *others: Schema | bool) -> Schema | bo
 
 def _target(reference: str, root: Schema) -> Any:
     """What a reference that leads nowhere allows is unknown, which is to say anything."""
-    target: Any = root
     try:
-        for step in unquote(reference).split("/")[1:]:
-            target = target[
-                int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
-            ]
-    except (LookupError, TypeError, ValueError):
+        target = follow_pointer(unquote(reference), root)[-1]
+    except LookupError:
         return True
     return target if reference.partition("/")[0] == "#" and isinstance(target, dict | bool) else True

@@ -9,6 +9,7 @@ from llama_actors.chat.formats.lark import Lark, either, free_text, literal
 from llama_actors.chat.formats.reader import Malformed, Reader, Reading
 from llama_actors.chat.formats.schemas import Schema, as_object, branches, properties, standalone, type_of
 from llama_actors.chat.formats.values import decoded
+from llama_actors.errors import InvalidConstraint
 from llama_actors.messages import ToolCall
 
 _END = "</parameter>"
@@ -27,8 +28,6 @@ class QwenXml(Calls):
         yield from reader.expect("<function=")
         name = yield from reader.run(NAME)
         yield from reader.expect(">")
-        root = tools.get(name, {})
-        schemas = properties(as_object(root))
         arguments = {}
         while (yield from reader.expect("<parameter=", "</function>")) == "<parameter=":
             key = yield from reader.through(">")
@@ -37,17 +36,25 @@ class QwenXml(Calls):
                 text = (yield from reader.through(_END + "\n")).removesuffix("\n")
             else:
                 text = yield from reader.through(_END)
-            arguments[key] = _typed(text, branches(schemas.get(key, True), root))
+            arguments[key] = _typed(text, _allowed(tools.get(name, {}), key))
         yield from reader.expect("</tool_call>")
         return [new_call(name, arguments)]
 
     def call_rule(self, lark: Lark, name: str, parameters: Schema) -> str:
         schema = as_object(parameters)
+        required = set(schema.get("required", ()))
         parts = [literal(f"\n<function={name}>\n")]
         for key, value in properties(schema).items():
             argument = " ".join([literal(f"<parameter={key}>\n"), _value_rule(lark, value, parameters)])
-            parts.append(argument if key in schema.get("required", ()) else f"({argument})?")
+            parts.append(argument if key in required else f"({argument})?")
         return " ".join([*parts, lark.text("</function>\n</tool_call>")])
+
+
+def _allowed(root: Schema, key: str) -> list[Schema]:
+    """A schema that cannot be read allows anything, since a parser must not raise."""
+    with suppress(InvalidConstraint):
+        return branches(as_object(root).get("properties", {}).get(key, True), root)
+    return branches(True, root)
 
 
 def _typed(text: str, allowed: list[Schema]) -> Any:
@@ -57,11 +64,8 @@ def _typed(text: str, allowed: list[Schema]) -> Any:
         with suppress(Malformed):
             value = decoded(text.strip())
             kind = type_of(value)
-            if (
-                "string" not in types
-                or kind in types - {"string"}
-                or (kind == "integer" and "number" in types)
-            ):
+            is_allowed = kind in types - {"string"} or (kind == "integer" and "number" in types)
+            if is_allowed or "string" not in types:
                 return value
     return text
 
