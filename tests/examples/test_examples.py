@@ -1,17 +1,14 @@
 """Each example runs as a program. One that needs a reply of some shape gets it from a script."""
 
-import asyncio
 import json
 import runpy
 import sys
 from pathlib import Path
 
-import httpx
 import pytest
 
 from llama_actors import ToolCall
-from llama_actors.testing import Script
-from tests.embeddings.encoders import write_encoder
+from llama_actors.testing import Script, Topics
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -27,7 +24,7 @@ def run(monkeypatch, capsys):
 
 
 def test_every_example_has_a_test():
-    source = Path(__file__).read_text()
+    source = "".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))
     assert [path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in source] == []
 
 
@@ -56,10 +53,10 @@ def test_a_reply_outlives_its_worker(run, dense):
     )
 
 
-def test_retrieval_gives_the_chat_one_note(run, tmp_path):
+def test_retrieval_gives_the_chat_the_note_that_bears_on_the_question(run):
     script = Script("Downstairs.")
-    assert run("retrieval.py", script, write_encoder(tmp_path / "encoder.gguf")) == "Downstairs.\n"
-    assert script.prompts[0].messages[-1].content.count(".\n") == 1
+    assert run("retrieval.py", script, Topics(["bike bicycles"])) == "Downstairs.\n"
+    assert "Note: Bicycles are parked" in script.prompts[0]
 
 
 def test_extraction_prints_an_instance(run):
@@ -87,28 +84,3 @@ def test_the_custom_actor_restarts_alone(run):
 
 def test_trio_gets_three_answers(run):
     assert run("with_trio.py", Script("A city.")).count(": A city.\n") == 3
-
-
-def test_the_service_streams_through_a_crash_and_remembers(tmp_path):
-    script = Script(["Hi\n", "Bye"])
-    app = runpy.run_path(str(EXAMPLES / "chat_service.py"))["create_app"](script, tmp_path / "chats.db")
-
-    async def visit():
-        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://service")
-        async with app.router.lifespan_context(app), client:
-            script.crash(after_tokens=1)
-            posts = [
-                await client.post("/chats/alice", json={"message": text}) for text in ("a", "b", "c" * 20000)
-            ]
-            return [response.text for response in (*posts, await client.get("/tree"))]
-
-    first, _, too_long, tree = asyncio.run(visit())
-    assert first == 'data: "H"\n\ndata: "i"\n\ndata: "\\n"\n\nevent: done\ndata: "stop"\n\n'
-    assert [message.content for message in script.prompts[1].messages] == [
-        "Answer briefly.",
-        "a",
-        "Hi\n",
-        "b",
-    ]
-    assert too_long.startswith("event: error")
-    assert tree.endswith("model: running, restarts 1, mailbox 0\n   └─ alice: running, restarts 0, mailbox 0")
