@@ -44,9 +44,9 @@ public:
     int max_drafts() const { return max_drafts_; }
     uint64_t fingerprint() const { return fingerprint_; }
 
-    // Any thread may make these two calls. The pulse rises with each node that the CPU computes.
-    void set_interrupted(bool value) { interrupted_ = value; }
-    uint64_t pulse() const { return pulse_; }
+    // Any thread may make these two calls.
+    void set_interrupted(bool value) { target_->set_interrupted(value); }
+    uint64_t pulse() const { return target_->pulse(); }
 
     void start_sampling(int sequence, SamplerParameters parameters, const std::vector<Token>& history,
                         uint64_t produced);
@@ -75,10 +75,8 @@ private:
     void clear(int sequence);
     void load(int sequence, Extent extent, std::string_view state);
 
-    // In this order, so that the head is freed before the target, and the target before its adapters.
     std::atomic<bool> entered_{false};
-    std::atomic<bool> interrupted_{false};
-    std::atomic<uint64_t> pulse_{0};
+    // In this order, so that the head is freed before the target, and the target before its adapters.
     std::vector<Adapter> adapters_;
     std::optional<Decoder> target_;
     std::optional<Head> head_;

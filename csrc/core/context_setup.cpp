@@ -52,16 +52,13 @@ llama_context_params translate(const ContextParameters& p) {
     native.pooling_type = LLAMA_POOLING_TYPE_NONE;
     native.type_k = cache_type(p.key_type);
     native.type_v = cache_type(p.value_type);
-    native.flash_attn_type = !p.flash_attention   ? LLAMA_FLASH_ATTN_TYPE_AUTO
-                             : *p.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED
-                                                  : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    native.flash_attn_type = flash_attention_type(p.flash_attention);
     native.rope_scaling_type = rope_scaling(p.rope_scaling);
     native.rope_freq_scale = p.rope_factor == 0 ? 0 : 1 / p.rope_factor;
     native.rope_freq_base = p.rope_base;
     native.yarn_orig_ctx = p.rope_original_context;
     native.kv_unified = true;
     native.swa_full = false;
-    native.no_perf = true;
     return native;
 }
 
@@ -87,13 +84,7 @@ Context::Context(std::shared_ptr<Model> model, const ContextParameters& paramete
         llama_model_is_diffusion(weights)) {
         throw NativeError("only decoder-only models can generate text");
     }
-    llama_context_params native = translate(parameters);
-    native.abort_callback = [](void* data) {
-        auto* self = static_cast<Context*>(data);
-        self->pulse_.fetch_add(1, std::memory_order_relaxed);
-        return self->interrupted_.load();
-    };
-    native.abort_callback_data = this;
+    const llama_context_params native = translate(parameters);
     target_.emplace(model, native);
 
     std::vector<llama_adapter_lora*> adapters;

@@ -103,7 +103,7 @@ Outcome Context::decode(const std::vector<Entry>& entries, const std::vector<siz
             target_->add(sequence, lengths_[sequence] + i, tokens[std::min(i, count - 1)], output);
         }
     }
-    const Outcome outcome = target_->decode(&interrupted_);
+    const Outcome outcome = target_->run();
     if (outcome != Outcome::done) return outcome;
     uncommitted_ = std::move(spans);
     for (const size_t index : chosen) {

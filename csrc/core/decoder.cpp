@@ -13,53 +13,21 @@ llama_state_seq_flags flags(Extent extent) {
 }  // namespace
 
 Decoder::Decoder(std::shared_ptr<Model> model, const llama_context_params& parameters)
-    : model_(std::move(model)) {
-    const ErrorCapture errors;
-    context_.reset(llama_init_from_model(model_->get(), parameters));
-    if (!context_) errors.fail("llama.cpp cannot make a context");
+    : Runner(std::move(model), parameters) {
     if (!llama_get_memory(get()) || !llama_get_causal_attn(get()))
         throw NativeError("this model does not generate text");
-    batch_.reset(llama_batch_ext_init(get()));
-}
-
-void Decoder::begin_batch() { llama_batch_ext_clear(batch_.get()); }
-
-int Decoder::add(int sequence, int position, Token token, bool output, std::span<const float> hidden) {
-    llama_batch_ext* batch = batch_.get();
-    const int row = llama_batch_ext_add_token(batch, sequence, token);
-    const bool added =
-        row >= 0 && llama_batch_ext_set_pos(batch, row, &position) &&
-        llama_batch_ext_set_output_logits(batch, row, output) &&
-        (hidden.empty() || llama_batch_ext_set_embd_state(batch, row, {hidden.data(), 1, hidden.size()}));
-    if (!added) throw NativeError("llama.cpp refused a row of the batch");
-    return row;
-}
-
-Outcome Decoder::decode(const std::atomic<bool>* interrupted) {
-    const ErrorCapture errors(interrupted);
-    switch (const int code = llama_process(get(), LLAMA_PROCESS_TYPE_DECODE, batch_.get())) {
-        case 0:
-            llama_synchronize(get());  // So that a GPU's time is counted in the step that spent it.
-            return Outcome::done;
-        case 1:
-            return Outcome::full;
-        case 2:
-            return Outcome::interrupted;
-        default:
-            errors.fail("the decode failed with code " + std::to_string(code));
-    }
 }
 
 std::span<const float> Decoder::logits(int row) const {
     const float* values = llama_get_logits_ith(get(), row);
     if (!values) throw NativeError("the model gave no logits");
-    return {values, static_cast<size_t>(model_->vocabulary_size())};
+    return {values, static_cast<size_t>(model().vocabulary_size())};
 }
 
 std::span<const float> Decoder::hidden(int row) const {
     const float* values = llama_get_embeddings_nextn_ith(get(), row);
     if (!values) throw NativeError("the model gave no hidden state");
-    return {values, static_cast<size_t>(llama_model_n_embd_out(model_->get()))};
+    return {values, static_cast<size_t>(llama_model_n_embd_out(model().get()))};
 }
 
 void Decoder::trim(int sequence, int length) {

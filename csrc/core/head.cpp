@@ -29,7 +29,6 @@ llama_context_params paired(llama_context_params parameters, Decoder& target) {
     parameters.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
     parameters.ctx_other = target.get();
     parameters.n_rs_seq = 0;
-    parameters.abort_callback = nullptr;
     return parameters;
 }
 
@@ -54,8 +53,7 @@ void Head::follow(const Decoder& target, const std::vector<Span>& spans) {
             std::ranges::copy(target.hidden(span.row + i), previous.begin());
         }
     }
-    if (rows && decoder.decode() != Outcome::done)
-        throw NativeError("the MTP head has run out of memory cells");
+    if (rows && decoder.run() != Outcome::done) throw NativeError("the MTP head has run out of memory cells");
 }
 
 std::vector<std::vector<Token>> Head::draft(const std::vector<DraftRequest>& requests,
@@ -74,7 +72,7 @@ std::vector<std::vector<Token>> Head::draft(const std::vector<DraftRequest>& req
                                                decoder.hidden(rows[i]));
             drafting.push_back(i);
         }
-        if (drafting.empty() || decoder.decode() != Outcome::done) break;
+        if (drafting.empty() || decoder.run() != Outcome::done) break;
         for (const size_t i : drafting) {
             const std::span<const float> logits = decoder.logits(rows[i]);
             drafts[i].push_back(static_cast<Token>(std::ranges::max_element(logits) - logits.begin()));

@@ -109,17 +109,6 @@ class GrammarCompiler:
         self._compiled: OrderedDict[str, Matcher] = OrderedDict()
         self._compiled_lock = threading.Lock()
 
-    def prepare(self) -> LLTokenizer:
-        """Index the vocabulary now rather than at first use. Unlike compiling, this holds the GIL."""
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        with self._tokenizer_lock:
-            if self._tokenizer is None:
-                if not self._end_tokens:
-                    raise GrammarError("the model has no end token, so it cannot follow a grammar")
-                self._tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=self._end_tokens)
-            return self._tokenizer
-
     def compile(self, grammar: str) -> Matcher:
         """Blocks, mostly without the GIL."""
         from llguidance import LLMatcher, LLParserLimits
@@ -129,7 +118,7 @@ class GrammarCompiler:
                 self._compiled.move_to_end(grammar)
                 return self._compiled[grammar].copy()
 
-        inner = LLMatcher(self.prepare(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        inner = LLMatcher(self._indexed(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         mask_bytes = (len(self._vocabulary.tokens) + 31) // 32 * 4
         # Copies share one lexer, which stays warm between requests but never recovers from an error.
         original = Matcher(inner, mask_bytes, on_error=partial(self._forget, grammar))
@@ -139,6 +128,17 @@ class GrammarCompiler:
             if len(self._compiled) > _CACHE_SIZE:
                 self._compiled.popitem(last=False)
             return original.copy()
+
+    def _indexed(self) -> LLTokenizer:
+        """llguidance holds the GIL while it indexes the vocabulary, so only those who use grammars pay."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        with self._tokenizer_lock:
+            if self._tokenizer is None:
+                if not self._end_tokens:
+                    raise GrammarError("the model has no end token, so it cannot follow a grammar")
+                self._tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=self._end_tokens)
+            return self._tokenizer
 
     def _forget(self, grammar: str) -> None:
         with self._compiled_lock:

@@ -151,12 +151,15 @@ class PrefixCache:
     def hibernate(self) -> None:
         """Move all that is worth keeping to the disk, before the context is freed."""
         if self._folder:
-            for slot in [None, *self._slots.all]:
-                if slot:
-                    self._shelve(slot)
-                    self._rewind(slot, 0)
-                for snapshot in self._ram.shrink(0):
-                    self._folder.put(self._limits.fingerprint, snapshot, may_wait=True)
+            self._spill(self._folder)
+            for slot in self._slots.all:  # One at a time, so that RAM never holds them all.
+                self._shelve(slot)
+                self._rewind(slot, 0)
+                self._spill(self._folder)
+
+    def _spill(self, folder: SnapshotFolder) -> None:
+        for snapshot in self._ram.shrink(0):
+            folder.put(self._limits.fingerprint, snapshot, may_wait=True)
 
     def _best(self, claim: Claim) -> tuple[Prefix | None, int]:
         in_slots = [slot for slot in self._slots.all if slot.scope == claim.scope]
@@ -215,8 +218,9 @@ class PrefixCache:
             self._slots.extend(slot, source.tokens)
             slot.checkpoints = source.checkpoints.copy()
             if source in self._ram:
-                moved = length == len(source.tokens) and not source.owner
-                self._ram.remove(source) if moved else self._ram.touch(source)
+                self._ram.touch(source)
+                if length == len(source.tokens) and not source.owner:  # The slot now holds all of it.
+                    self._ram.remove(source)
         self._rewind(slot, length)
         if isinstance(source, Snapshot) and self._limits.rewindable:
             self._deduplicate(slot, source.scope)

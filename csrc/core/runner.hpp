@@ -1,0 +1,41 @@
+// A llama_context with its batch: what decoding and embedding have in common. It trusts its arguments.
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "core/model.hpp"
+
+namespace llama_actors {
+
+enum class Outcome { done, full, interrupted };
+
+class Runner {
+public:
+    Runner(std::shared_ptr<Model> model, llama_context_params parameters);
+
+    llama_context* get() const { return context_.get(); }
+    const Model& model() const { return *model_; }
+
+    // Any thread may make these two calls. The pulse rises with each node that the CPU computes.
+    void set_interrupted(bool value) { interrupted_ = value; }
+    uint64_t pulse() const { return pulse_; }
+
+    void begin_batch();
+    // Returns the row. `hidden` is the state that an MTP head reads beside the token.
+    int add(int sequence, int position, Token token, bool output, std::span<const float> hidden = {});
+    Outcome run();
+
+private:
+    std::atomic<bool> interrupted_{false};
+    std::atomic<uint64_t> pulse_{0};
+    bool embeds_;
+    std::shared_ptr<Model> model_;
+    std::unique_ptr<llama_context, decltype(&llama_free)> context_{nullptr, llama_free};
+    std::unique_ptr<llama_batch_ext, decltype(&llama_batch_ext_free)> batch_{nullptr, llama_batch_ext_free};
+};
+
+// Without a choice, llama.cpp uses it wherever the device can.
+llama_flash_attn_type flash_attention_type(std::optional<bool> chosen);
+
+}  // namespace llama_actors
