@@ -42,6 +42,8 @@ from llama_actors.runtime.options import MTP, ModelOptions, PromptLookup
 from llama_actors.runtime.spec import ModelSpec, open_model
 from llama_actors.runtime.status import ModelInfo, Stats
 from llama_actors.sessions.handle import Session
+from llama_actors.transport.ray.options import Ray
+from llama_actors.transport.replica import ReplicaStats
 
 __all__ = [
     "MTP",
@@ -75,7 +77,9 @@ __all__ = [
     "Progress",
     "PromptLookup",
     "Ranked",
+    "Ray",
     "Reasoning",
+    "ReplicaStats",
     "Reply",
     "RequestOptions",
     "Session",

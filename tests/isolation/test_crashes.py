@@ -163,7 +163,7 @@ async def test_the_watchdog_tells_idle_and_slow_from_stuck(pulses, hangs):
 
 async def test_a_dedicated_context_that_takes_the_worker_down_is_not_tried_again(dense):
     async def kill_once_it_is_asked():
-        await until(lambda: model._service.engines._opening)
+        await until(lambda: model._service.engines.place_of(1))
         os.kill(model.stats().pid, signal.SIGKILL)
 
     async with open_tiny(dense, isolation="process") as model:

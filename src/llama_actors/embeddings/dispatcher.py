@@ -12,7 +12,7 @@ from llama_actors.embeddings.packing import Packer, Row
 from llama_actors.embeddings.protocol import Embed, Embedded, Shape
 from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError
 from llama_actors.generation.forks import ForkGuard
-from llama_actors.transport.link import Link
+from llama_actors.transport.replica import Crash, Replica
 
 _FLOAT_BYTES = 4
 
@@ -39,29 +39,32 @@ class Call:
 @dataclass(slots=True)
 class _Batch:
     rows: list[Row[Call]]
-    suspect: bool = False
-    """It was running at a crash. So it runs alone, and another crash is its own."""
+    suspected_of: Crash | None = None
+    """It was running at this crash. So it runs alone on its replica, and another crash is its own."""
+
+
+class PoolReplica(Replica):
+    def __init__(self) -> None:
+        super().__init__()
+        self.idle: list[int] = []
+        self.running: dict[int, _Batch] = {}
+
+    def count_work(self) -> tuple[int, int]:
+        return sum(len(batch.rows) for batch in self.running.values()), 0
 
 
 class Dispatcher:
     """Outlives restarts. A worker has one batch at a time, so the next is chosen as late as it can be."""
 
-    def __init__(self, shape: Shape, batch_size: int) -> None:
+    def __init__(self, replicas: Sequence[PoolReplica], shape: Shape, batch_size: int) -> None:
+        self.replicas = replicas
         self.width = shape.width
         self.batches = self.texts = self.tokens = 0
         self._packer = Packer[Call](batch_size, shape.max_texts)
         self._calls: set[Call] = set()
-        self._running: dict[int, _Batch] = {}
         self._retries: deque[_Batch] = deque()
-        self._link: Link | None = None
-        self._idle: list[int] = []
-        self._crash_unexplained = False
         self._stopped: ActorStopped | None = None
         self._forks = ForkGuard("pool")
-
-    @property
-    def active(self) -> int:
-        return sum(len(batch.rows) for batch in self._running.values())
 
     @property
     def queued(self) -> int:
@@ -78,7 +81,7 @@ class Dispatcher:
         if texts:
             self._calls.add(call)
             self._packer.add(call, texts, follows)
-            self._feed()
+            self.feed()
         return call
 
     def end(self, call: Call, error: LlamaError | None = None) -> None:
@@ -89,24 +92,19 @@ class Dispatcher:
             call.ended, call.error = True, error
             call.changed.notify()
 
-    def attach(self, link: Link, workers: int) -> None:
-        self._link, self._idle = link, list(range(workers))
-        self._feed()
-
-    def detach(self) -> None:
-        self._retries.extendleft(self._running.values())
-        self._link, self._running = None, {}
+    def detach(self, replica: PoolReplica, crash: Crash | None) -> None:
+        batches, replica.running = list(replica.running.values()), {}
+        self._retries.extendleft(self._blame(batches, crash) if crash else batches)
+        self.feed()
 
     def stop(self, reason: ActorStopped) -> None:
         self._stopped = reason
         for call in list(self._calls):
             self.end(call, afresh(reason))
 
-    def receive(self, event: Embedded) -> None:
-        batch = self._running.pop(event.worker)
-        self._idle.append(event.worker)
-        if batch.suspect and not self._retries:
-            self._crash_unexplained = False  # Every suspect is cleared, so that restart stays spent.
+    def receive(self, replica: PoolReplica, event: Embedded) -> None:
+        batch = replica.running.pop(event.worker)
+        replica.idle.append(event.worker)
         size = self.width * _FLOAT_BYTES
         for at, (call, position, tokens) in enumerate(batch.rows):
             call.values[position * size : (position + 1) * size] = event.values[at * size : (at + 1) * size]
@@ -116,40 +114,44 @@ class Dispatcher:
             self.tokens += len(tokens)
         self.texts += len(batch.rows)
         self.batches += 1
-        self._feed()
+        self.feed()
 
-    def blame(self, crash: Exception) -> int:
-        """Return how many restarts to refund. The search for a guilty text costs none, since it ends."""
-        match list(self._running.values()):
-            case [_Batch([(call, position, _)], suspect=True)]:
-                self._running = {}
-                message = f"text {call.first_index + position} crashes the worker, even alone: {crash}"
-                self.end(call, caused_by(crash, ActorCrashed(message)))
-                unexplained, self._crash_unexplained = self._crash_unexplained, False
-                return 1 + unexplained
-            case [_Batch(rows, suspect=True)]:
-                self._running = {}
+    def feed(self) -> None:
+        """The least busy replicas come first, since a replica's workers share its memory bus."""
+        while able := [replica for replica in self.replicas if self._can_take(replica)]:
+            replica = min(able, key=lambda replica: len(replica.running))
+            if not (batch := self._next_batch()):
+                return
+            worker = replica.idle.pop()
+            replica.running[worker] = batch
+            replica.send(Embed(worker, [row.tokens for row in batch.rows]))
+
+    def _blame(self, batches: list[_Batch], crash: Crash) -> list[_Batch]:
+        """Return what to run again. The search for a guilty text costs no restarts, since it ends."""
+        match batches:
+            case [_Batch([(call, position, _)], Crash() as first)]:
+                message = f"text {call.first_index + position} crashes the worker, even alone: {crash.error}"
+                self.end(call, caused_by(crash.error, ActorCrashed(message)))
+                first.refund()
+                crash.refund()
+                return []
+            case [_Batch(rows, Crash() as first)]:
+                crash.refund()
                 middle = len(rows) // 2
-                self._retries.extendleft(_Batch(half, True) for half in (rows[middle:], rows[:middle]))
-                return 1
-            case batches:
-                for batch in batches:
-                    batch.suspect = self._crash_unexplained = True
-                return 0
+                return [_Batch(rows[middle:], first), _Batch(rows[:middle], first)]
+        return [_Batch(batch.rows, crash) for batch in batches]
 
-    def _feed(self) -> None:
-        while self._link and self._idle and (batch := self._next_batch()):
-            worker = self._idle.pop()
-            self._running[worker] = batch
-            self._link.send(Embed(worker, [row.tokens for row in batch.rows]))
+    def _can_take(self, replica: PoolReplica) -> bool:
+        if not (replica.link and replica.idle):
+            return False
+        running = replica.running.values()
+        return not (running and (self._retries or any(batch.suspected_of for batch in running)))
 
     def _next_batch(self) -> _Batch | None:
-        if self._running and (self._retries or any(batch.suspect for batch in self._running.values())):
-            return None
         while self._retries:
             batch = self._retries.popleft()
             if rows := self._wanted(batch):
-                return _Batch(rows, batch.suspect)
+                return _Batch(rows, batch.suspected_of)
         return _Batch(rows) if (rows := self._packer.take()) else None
 
     def _wanted(self, batch: _Batch) -> list[Row[Call]]:

@@ -12,18 +12,16 @@ from llama_actors.embeddings.options import EmbedOptions, Overflow
 from llama_actors.embeddings.results import Array, EmbedderStats, Ranked
 from llama_actors.embeddings.service import Service
 from llama_actors.embeddings.stream import EmbeddingStream
-from llama_actors.runtime.status import Vitals
 from llama_actors.validation import converted
 
 
 class Embedder:
     """Survives restarts. Any number of tasks on one event loop may use it, and their texts batch."""
 
-    def __init__(self, service: Service, readers: TaskGroup, vitals: Vitals) -> None:
+    def __init__(self, service: Service, readers: TaskGroup) -> None:
         self.info = service.info
         self._service = service
         self._readers = readers
-        self._vitals = vitals
 
     async def embed(self, texts: str | Iterable[str], **options: Unpack[EmbedOptions]) -> Array:
         """Return a float32 row for each text, in their order. One string gives one vector."""
@@ -71,15 +69,17 @@ class Embedder:
 
     def stats(self) -> EmbedderStats:
         dispatcher = self._service.dispatcher
+        each = tuple(replica.stats() for replica in dispatcher.replicas)
         return EmbedderStats(
-            active=dispatcher.active,
+            active=sum(one.active for one in each),
             queued=dispatcher.queued,
-            restarts=self._vitals.restarts,
-            pid=self._vitals.pid,
+            restarts=sum(one.restarts for one in each),
+            pid=each[0].pid,
             batches=dispatcher.batches,
             texts=dispatcher.texts,
             tokens=dispatcher.tokens,
             truncated=self._service.truncated,
+            replicas=each,
         )
 
     def __repr__(self) -> str:

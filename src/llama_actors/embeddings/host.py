@@ -10,7 +10,6 @@ from llama_actors.engine.hosting import HostSpec
 from llama_actors.engine.llama import LlamaWeights
 from llama_actors.engine.llama_files import load_weights
 from llama_actors.engine.protocol import Closed, Ping, Pong
-from llama_actors.engine.settings import WeightsSettings
 from llama_actors.engine.threads import failure_of, start_thread, wait_for_work
 from llama_actors.errors import LoadError
 
@@ -19,7 +18,6 @@ class PoolHostSpec(HostSpec, frozen=True):
     commands = Command
     events = Event
 
-    weights: WeightsSettings
     settings: WorkerSettings
     threads: tuple[int, ...]
     """For each worker."""

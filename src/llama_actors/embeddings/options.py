@@ -1,16 +1,14 @@
 """The options of a pool and of its calls, and what those left out become."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
 from msgspec import Meta
 
 from llama_actors import _native
 from llama_actors.embeddings.protocol import Pooling, WorkerSettings
-from llama_actors.engine.sizing import usable_cores
 from llama_actors.errors import LoadError
-from llama_actors.progress import Progress
-from llama_actors.runtime.devices import RpcOptions, parse_rpc_options
+from llama_actors.runtime.hosting import UNCHECKED, HostingOptions, parse_hosting_options
 from llama_actors.runtime.loading import ModelFiles
 from llama_actors.validation import checked, checked_text
 
@@ -31,11 +29,8 @@ class EmbedOptions(TypedDict, total=False):
     overflow: Overflow | None
 
 
-class EmbedderOptions(EmbedOptions, RpcOptions, total=False):
+class EmbedderOptions(EmbedOptions, HostingOptions, total=False):
     """docs/embeddings.md describes each."""
-
-    quantization: str | None
-    progress: Callable[[Progress], object] | None
 
     pooling: Pooling | None
     query_prefix: str | None
@@ -43,29 +38,20 @@ class EmbedderOptions(EmbedOptions, RpcOptions, total=False):
     context_size: _Tokens | None
 
     workers: Annotated[int, Meta(ge=1, le=256)] | None
-    threads: Annotated[int, Meta(ge=1, le=512)] | None
     batch_size: _Tokens | None
-    gpu_layers: Annotated[int, Meta(ge=-1, le=1 << 20)] | None
     flash_attention: bool | None
-
-    isolation: Literal["thread", "process"] | None
-    hang_seconds: Annotated[float, Meta(gt=0)] | None
-    max_restarts: Annotated[int, Meta(ge=0)] | None
-    period: Annotated[float, Meta(gt=0)] | None
 
 
 def parse_embedder_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    options = checked(given, EmbedderOptions, unchecked={"progress"})
-    if not callable(options.get("progress", print)):
-        raise TypeError("progress must be a function that takes a Progress")
+    options = checked(given, EmbedderOptions, unchecked=UNCHECKED)
     for name in ("query_prefix", "document_prefix"):
         options[name] = checked_text(name, options.get(name, ""))
     if options.get("workers", 1) > options.get("threads", float("inf")):
         raise ValueError(
-            f"threads ({options['threads']}) is for the whole pool, so it cannot be less than workers "
+            f"threads ({options['threads']}) is shared by the workers, so it cannot be less than workers "
             f"({options['workers']})"
         )
-    return {"kind": "document", "normalize": True, "overflow": "raise"} | options | parse_rpc_options(options)
+    return {"kind": "document", "normalize": True, "overflow": "raise"} | parse_hosting_options(options)
 
 
 def check_dimensions(options: Mapping[str, Any], width: int) -> None:
@@ -76,7 +62,7 @@ def check_dimensions(options: Mapping[str, Any], width: int) -> None:
 def divide_threads(options: Mapping[str, Any]) -> tuple[int, ...]:
     """Each worker's share, which is at least one."""
     workers = options.get("workers", 1)
-    each, spare = divmod(options.get("threads") or usable_cores(), workers)
+    each, spare = divmod(options["threads"], workers)
     return tuple(max(each + (worker < spare), 1) for worker in range(workers))
 
 
@@ -97,7 +83,7 @@ def worker_settings(options: Mapping[str, Any], files: ModelFiles) -> WorkerSett
 
 def _fast_batch_size(options: Mapping[str, Any]) -> int:
     """Attention spans a whole batch, so on a CPU it should be just large enough to occupy the threads."""
-    if options.get("gpu_layers") != 0 and _native.supports_gpu():
+    if options.get("gpu_layers", _native.supports_gpu()):
         return 2048
     return min(128 * min(divide_threads(options)), 512)
 

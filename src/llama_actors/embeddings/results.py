@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from llama_actors.embeddings.protocol import Pooling
 from llama_actors.errors import ContextOverflow
+from llama_actors.transport.replica import ReplicaStats
 
 if TYPE_CHECKING:
     import numpy as np
@@ -54,6 +55,8 @@ class EmbedderInfo:
     workers: int
     threads: int
     """Of all the workers together."""
+    replicas: int = 1
+    """Each has these workers and threads."""
     metadata: Mapping[str, str] = field(repr=False)
 
 
@@ -66,11 +69,12 @@ class EmbedderStats:
     queued: int
     restarts: int
     pid: int
-    """Of the process that computes."""
+    """Of the process that computes; with several replicas, of the first."""
     batches: int
     texts: int
     tokens: int
     truncated: int
+    replicas: tuple[ReplicaStats, ...] = field(default=(), repr=False)
 
 
 class TextOverflow(ContextOverflow):

@@ -1,16 +1,15 @@
 """The two ways to start a pool."""
 
-import os
 from collections.abc import AsyncIterator
 from typing import Unpack
 
-from llama_actors.actors import Child, open_supervisor
+from llama_actors.actors import Child
 from llama_actors.actors.tasks import task_block
 from llama_actors.embeddings.actor import PoolActor
 from llama_actors.embeddings.handle import Embedder
 from llama_actors.embeddings.options import EmbedderOptions, parse_embedder_options
 from llama_actors.generation.adapters import StrPath
-from llama_actors.runtime.actor import MAX_RESTARTS, PERIOD_SECONDS
+from llama_actors.runtime.hosted import checked_source
 
 
 class EmbedderSpec:
@@ -20,9 +19,7 @@ class EmbedderSpec:
     """
 
     def __init__(self, source: StrPath, **options: Unpack[EmbedderOptions]) -> None:
-        if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"an embedder's source must be a str or a path, not {type(source).__name__}")
-        self._source = source
+        self._source = checked_source(source)
         self._options = parse_embedder_options(options)
 
     def build(self) -> Child[Embedder]:
@@ -35,9 +32,5 @@ async def open_embedder(source: StrPath, **options: Unpack[EmbedderOptions]) -> 
 
     `source` is whatever `open_model` takes.
     """
-    spec = EmbedderSpec(source, **options)
-    async with open_supervisor(
-        max_restarts=spec._options.pop("max_restarts", MAX_RESTARTS),
-        period=spec._options.pop("period", PERIOD_SECONDS),
-    ) as supervisor:
-        yield await supervisor.start(spec)
+    async with PoolActor(checked_source(source), parse_embedder_options(options)).running_alone() as handle:
+        yield handle

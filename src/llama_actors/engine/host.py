@@ -17,10 +17,8 @@ class ModelHostSpec(HostSpec, frozen=True):
     commands = Command
     events = Event
 
-    settings: WeightsSettings
-
     def build(self, emit: Callable[[Event], None]) -> "ModelHost":
-        return ModelHost(LlamaWeights(self.settings), self.settings, emit)
+        return ModelHost(LlamaWeights(self.weights), self.weights, emit)
 
 
 class ModelHost:

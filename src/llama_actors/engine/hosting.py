@@ -5,6 +5,8 @@ from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
 
+from llama_actors.engine.settings import WeightsSettings
+
 
 class Host(Protocol):
     def handle(self, command: Any) -> None:
@@ -22,6 +24,8 @@ class HostSpec(Struct, frozen=True):
 
     commands: ClassVar[Any]
     events: ClassVar[Any]
+
+    weights: WeightsSettings
 
     def build(self, emit: Callable[[Any], None]) -> Host:
         """`emit` is called from many threads, and never blocks."""

@@ -1,100 +1,110 @@
-"""Which engines should exist on the host, and which do. Engine 0 is the model's shared one."""
+"""Which engines should exist, and where they do. Engine 0 is the shared one, which every replica has."""
 
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count
 
 from llama_actors.actors.failures import afresh
 from llama_actors.actors.tasks import Signal
-from llama_actors.engine.protocol import Cancel, Close, Closed, Forget, Open, Submit
+from llama_actors.engine.protocol import Close, Closed, Forget, Open
 from llama_actors.engine.settings import ContextSettings
 from llama_actors.errors import ActorStopped, LoadError
-from llama_actors.transport.link import Link
+from llama_actors.generation.routing import ModelReplica
 
 SHARED = 0
 
 
-class Engines:
-    """A dedicated engine that is lost is opened again by the next request that needs it."""
+@dataclass(slots=True)
+class _Dedicated:
+    settings: ContextSettings
+    replica: ModelReplica | None = None
+    """Where it is open, or opening."""
+    is_open: bool = False
+    has_opened: bool = False
+    failure: str | None = None
 
-    def __init__(self) -> None:
+
+class Engines:
+    """A dedicated engine that is lost is opened again, on any replica, by the next request that needs it."""
+
+    def __init__(self, replicas: Sequence[ModelReplica]) -> None:
+        self.replicas = replicas
         self.stopped: ActorStopped | None = None
-        self._link: Link | None = None
-        self._dedicated: dict[int, ContextSettings] = {}
-        self._opening: set[int] = set()
-        self._open: set[int] = set()
-        self._proven: set[int] = set()
-        self._failures: dict[int, str] = {}
-        self._to_forget: list[str] = []
+        self._dedicated: dict[int, _Dedicated] = {}
         self._numbers = count(SHARED + 1)
         self._changed = Signal()
 
-    def attach(self, link: Link) -> None:
-        self._link = link
-        self._open = {SHARED}
-        while self._to_forget:
-            self.forget(self._to_forget.pop())
+    def serving(self) -> list[ModelReplica]:
+        return [replica for replica in self.replicas if replica.link and not self.stopped]
+
+    def place_of(self, engine: int) -> ModelReplica | None:
+        return dedicated.replica if (dedicated := self._dedicated.get(engine)) else None
+
+    def attach(self, replica: ModelReplica) -> None:
+        while replica.to_forget:
+            replica.send(Forget(SHARED, replica.to_forget.pop()))
         self._changed.notify()
 
-    def detach(self, stopped: ActorStopped | None = None) -> None:
-        self.stopped = self.stopped or stopped
-        self._link = None
-        for engine in self._opening - self._proven:  # Or its settings might bring down every host in turn.
-            self._failures[engine] = "the model's engine was lost while this session's context was being made"
-        self._opening, self._open = set(), set()
+    def detach(self, replica: ModelReplica) -> None:
+        for dedicated in self._dedicated.values():
+            if dedicated.replica is replica:
+                if not dedicated.has_opened:  # Or its settings might bring down every host in turn.
+                    dedicated.failure = (
+                        "the model's engine was lost while this session's context was being made"
+                    )
+                dedicated.replica, dedicated.is_open = None, False
         self._changed.notify()
 
-    def submit(self, command: Submit) -> bool:
-        """Return false if there is no host to take it."""
-        self._ensure(command.engine)
-        self.send(command)
-        return self._link is not None
-
-    def send(self, command: Submit | Cancel | Close | Forget) -> None:
-        if self._link:
-            self._link.send(command)
+    def stop(self, reason: ActorStopped) -> None:
+        self.stopped = reason
+        for replica in self.replicas:
+            self.detach(replica)
 
     def forget(self, owner: str) -> None:
-        self.send(Forget(SHARED, owner)) if self._link else self._to_forget.append(owner)
+        for replica in self.replicas:
+            replica.send(Forget(SHARED, owner)) if replica.link else replica.to_forget.append(owner)
 
     def add(self, settings: ContextSettings) -> int:
         engine = next(self._numbers)
-        self._dedicated[engine] = settings
+        self._dedicated[engine] = _Dedicated(settings)
         return engine
 
+    def ensure(self, engine: int, replica: ModelReplica) -> None:
+        if engine != SHARED and (dedicated := self._dedicated[engine]).replica is None:
+            dedicated.replica = replica
+            replica.send(Open(engine, dedicated.settings))
+
     async def wait_until_open(self, engine: int) -> None:
-        while engine not in self._open:
+        dedicated = self._dedicated[engine]
+        while not dedicated.is_open:
             if self.stopped:
                 raise afresh(self.stopped)
-            if engine in self._failures:
-                raise LoadError(self._failures[engine])
-            self._ensure(engine)
+            if dedicated.failure:
+                raise LoadError(dedicated.failure)
+            if serving := self.serving():
+                held = Counter(other.replica for other in self._dedicated.values())
+                self.ensure(engine, min(serving, key=lambda replica: (held[replica], replica.load)))
             await self._changed.wait()
 
     async def remove(self, engine: int) -> None:
-        self.send(Close(engine))
-        while engine in self._open or engine in self._opening:
+        if replica := self.place_of(engine):
+            replica.send(Close(engine))
+        while self.place_of(engine):
             await self._changed.wait()
         del self._dedicated[engine]
-        self._proven.discard(engine)
-        self._failures.pop(engine, None)
 
     def opened(self, engine: int) -> None:
-        if engine in self._opening:
-            self._opening.remove(engine)
-            self._open.add(engine)
-            self._proven.add(engine)
+        if (dedicated := self._dedicated.get(engine)) and dedicated.replica:
+            dedicated.is_open = dedicated.has_opened = True
             self._changed.notify()
 
     def closed(self, event: Closed) -> bool:
-        """Return whether the engine had opened."""
-        had_opened = event.engine in self._open
-        if event.error and not had_opened:
-            self._failures[event.engine] = event.error
-        self._opening.discard(event.engine)
-        self._open.discard(event.engine)
+        """Return whether the engine was open."""
+        if (dedicated := self._dedicated.get(event.engine)) is None:
+            return False
+        was_open, dedicated.replica, dedicated.is_open = dedicated.is_open, None, False
+        if not was_open:
+            dedicated.failure = event.error
         self._changed.notify()
-        return had_opened
-
-    def _ensure(self, engine: int) -> None:
-        if self._link and engine not in self._open and engine not in self._opening:
-            self._opening.add(engine)
-            self._link.send(Open(engine, self._dedicated[engine]))
+        return was_open

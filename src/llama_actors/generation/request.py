@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import cached_property
+from itertools import compress, count
 
 from llama_actors.chat.prompts import Prompt
 from llama_actors.chat.shaping import Expectation
@@ -13,6 +15,9 @@ from llama_actors.generation.call import Call
 from llama_actors.generation.options import Options
 from llama_actors.messages import Message, ToolCall
 from llama_actors.replies import FinishReason, Logprob, Reasoning, Reply, Text, Timings, Usage
+from llama_actors.transport.replica import Crash
+
+_numbers = count()  # Shared by all models, so that a log needs no more to tell requests apart.
 
 
 class Request:
@@ -28,14 +33,14 @@ class Request:
         engine: int,
         owner: str | None,
     ) -> None:
+        self.number = next(_numbers)
         self.call = call
         self.engine = engine
         self.prompt_tokens = len(prompt.tokens)
-        self.sent = False
         self.strikes = 0
         """Crashes that it has been running at since it last made progress."""
         self.progressed = False
-        self.crashes: set[int] = set()
+        self.crashes: list[Crash] = []
         self._prompt, self._options, self._max_tokens, self.owner = prompt, options, max_tokens, owner
         self._tokenizer = tokenizer
         self._on_end = on_end
@@ -48,11 +53,21 @@ class Request:
         self._logprobs_streamed = self._cached = self._drafted = self._accepted = 0
         self._times = [time.perf_counter()]  # Then when it started, and when its first token came.
 
-    def command(self, number: int) -> Submit:
+    @cached_property
+    def turn_marks(self) -> list[int]:
+        """A hash of the prompt up to the end of each of its turns. A chat's next prompt shares them all."""
+        tokens, ends = self._prompt.tokens, self._tokenizer.end_tokens
+        marks, start = [hash(self._options.scope)], 0
+        for end in compress(count(1), map(ends.__contains__, tokens)):
+            marks.append(hash((marks[-1], *tokens[start:end])))
+            start = end
+        return marks[1:]
+
+    def command(self) -> Submit:
         options, prompt = self._options, self._prompt
         return Submit(
             self.engine,
-            number,
+            self.number,
             prompt.tokens,
             self._max_tokens,
             sampling=options.sampling,

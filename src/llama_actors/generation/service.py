@@ -14,7 +14,7 @@ from llama_actors.engine.settings import Limits
 from llama_actors.errors import ContextOverflow, LlamaError, Overloaded
 from llama_actors.generation.call import Call
 from llama_actors.generation.dispatcher import Dispatcher
-from llama_actors.generation.engines import SHARED, Engines
+from llama_actors.generation.engines import SHARED
 from llama_actors.generation.forks import ForkGuard
 from llama_actors.generation.options import Options, parse_options
 from llama_actors.generation.request import Request
@@ -25,14 +25,21 @@ class Service:
     """It is made when the model first opens, and lasts through every restart."""
 
     def __init__(
-        self, prompts: Prompts, defaults: Sampling, limits: Limits, max_queue: int | None, tasks: TaskGroup
+        self,
+        dispatcher: Dispatcher,
+        prompts: Prompts,
+        defaults: Sampling,
+        limits: Limits,
+        max_queue: int | None,
+        tasks: TaskGroup,
     ) -> None:
         self.tasks = tasks
         """For requests that take several rounds. It lasts as long as the model."""
         self.prompts = prompts
         self.limits = limits
-        self.engines = Engines()
-        self.dispatcher = Dispatcher(self.engines)
+        self.engines = dispatcher.engines
+        self.dispatcher = dispatcher
+        self._slots = limits.slots * len(self.engines.replicas)
         self._defaults = defaults
         self._max_queue = max_queue
         self._preparing = 0
@@ -56,7 +63,7 @@ class Service:
         self.check_usable()
         if first and self._is_full():
             raise Overloaded(
-                f"all {self.limits.slots} slots are taken and the queue is full (max_queue={self._max_queue})"
+                f"all {self._slots} slots are taken and the queue is full (max_queue={self._max_queue})"
             )
         self._preparing += 1
         try:
@@ -67,9 +74,9 @@ class Service:
     def _is_full(self) -> bool:
         if self._max_queue is None:
             return False
-        dispatcher, places = self.dispatcher, self.limits.slots + self._max_queue - self._preparing
+        dispatcher, places = self.dispatcher, self._slots + self._max_queue - self._preparing
         if len(dispatcher.requests) >= places:
-            dispatcher.cancel_abandoned(dispatcher.requests)
+            dispatcher.cancel_abandoned(dispatcher.requests.values())
         return len(dispatcher.requests) - len(dispatcher.cancelling) >= places
 
     def submit(

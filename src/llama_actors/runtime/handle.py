@@ -11,7 +11,7 @@ from llama_actors.generation.service import Service
 from llama_actors.generation.stream import Start, Stream, reply_to
 from llama_actors.messages import Conversation, as_messages
 from llama_actors.replies import Reply, Value
-from llama_actors.runtime.status import ModelInfo, Stats, Vitals, take_stats
+from llama_actors.runtime.status import ModelInfo, Stats, take_stats
 from llama_actors.sessions.handle import Session
 from llama_actors.sessions.options import SessionOptions
 from llama_actors.sessions.registry import Sessions
@@ -26,13 +26,11 @@ class Model:
         service: Service,
         sessions: Sessions,
         info: ModelInfo,
-        vitals: Vitals,
         status: Callable[[], ChildStatus],
     ) -> None:
         self.info = info
         self._service = service
         self._sessions = sessions
-        self._vitals = vitals
         self._status = status
 
     async def generate(
@@ -89,10 +87,10 @@ class Model:
         return await self._sessions.restore(exported, name)
 
     def stats(self) -> Stats:
-        return take_stats(self._service.dispatcher, self._vitals)
+        return take_stats(self._service.dispatcher)
 
     def tree(self) -> ChildStatus:
-        """A snapshot of the model's actor and of its open sessions."""
+        """A snapshot of the model's actor, of its replicas if it has several, and of its open sessions."""
         return self._status()
 
     def __repr__(self) -> str:

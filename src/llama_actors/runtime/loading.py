@@ -18,6 +18,7 @@ from llama_actors.generation.adapters import StrPath, absolute
 from llama_actors.models import check_gguf, resolve
 from llama_actors.models.files import part_names
 from llama_actors.progress import Progress
+from llama_actors.transport.ray.origin import Origin
 
 PROGRESS_SECONDS = 0.05
 
@@ -28,10 +29,15 @@ class ModelFiles:
     metadata: dict[str, str]
     tokenizer: Tokenizer
     vocabulary: _native.Model
+    origin: Origin
 
     @property
     def path(self) -> Path:
         return Path(os.fsdecode(self.parts[0]))
+
+    @property
+    def name(self) -> str:
+        return self.metadata.get("general.name", self.path.stem)
 
     @property
     def architecture(self) -> str:
@@ -68,7 +74,7 @@ async def find_files(
             pass_on()
 
     def work() -> ModelFiles:
-        files = _read(resolve(source, quantization=options.get("quantization"), report=report))
+        files = _read(source, options.get("quantization"), report)
         if to_generate:
             _check_can_generate(files, options)
         return files
@@ -84,10 +90,12 @@ async def find_files(
     return files
 
 
-def _read(path: Path) -> ModelFiles:
+def _read(source: StrPath, quantization: str | None, report: Callable[[Progress], None]) -> ModelFiles:
+    path = resolve(source, quantization=quantization, report=report)
     vocabulary = load_vocabulary(absolute(path))
     parts = tuple(absolute(path.with_name(name)) for name in part_names(path.name))
-    return ModelFiles(parts, vocabulary.metadata(), Tokenizer(vocabulary), vocabulary)
+    origin = Origin.of(source, quantization, parts)
+    return ModelFiles(parts, vocabulary.metadata(), Tokenizer(vocabulary), vocabulary, origin)
 
 
 def _check_can_generate(files: ModelFiles, options: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """The options of a model."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -10,8 +10,7 @@ from msgspec import Meta
 from llama_actors.engine.settings import ContextSettings, WeightsSettings
 from llama_actors.generation.adapters import Adapters, StrPath, absolute, parse_adapters
 from llama_actors.models import cache_root
-from llama_actors.progress import Progress
-from llama_actors.runtime.devices import RpcOptions, parse_rpc_options
+from llama_actors.runtime.hosting import UNCHECKED, HostingOptions, parse_hosting_options
 from llama_actors.validation import checked, converted
 
 KvType: TypeAlias = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
@@ -43,12 +42,10 @@ class PromptLookup:
         converted("draft_tokens", self.draft_tokens, _DraftTokens)
 
 
-class ModelOptions(RpcOptions, total=False):
+class ModelOptions(HostingOptions, total=False):
     """`None` is the same as leaving an option out. docs/model-options.md describes each."""
 
-    quantization: str | None
     chat_template: str | None
-    progress: Callable[[Progress], object] | None
 
     context_size: _Tokens | None
     slots: Annotated[int, Meta(ge=1, le=256)] | None
@@ -58,8 +55,6 @@ class ModelOptions(RpcOptions, total=False):
     max_queue: _Count | None
     speculation: Literal["auto", "off"] | MTP | PromptLookup | None
 
-    threads: Annotated[int, Meta(ge=1, le=512)] | None
-    gpu_layers: Annotated[int, Meta(ge=-1, le=1 << 20)] | None
     split_mode: Literal["none", "layer", "row"] | None
     main_gpu: Annotated[int, Meta(ge=0, le=15)] | None
     tensor_split: Annotated[Sequence[Annotated[float, Meta(ge=0, le=1e30)]], Meta(max_length=16)] | None
@@ -77,19 +72,12 @@ class ModelOptions(RpcOptions, total=False):
     disk_cache_bytes: _Count | None
     max_dedicated_sessions: _Count | None
 
-    isolation: Literal["thread", "process"] | None
-    hang_seconds: _Seconds | None
-    max_restarts: _Count | None
-    period: _Seconds | None
-
 
 def parse_model_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Check the options, and put them in the forms that the settings take."""
     options = checked(
-        given, ModelOptions, unchecked={"progress", "speculation", "adapters", "store", "cache_dir"}
+        given, ModelOptions, unchecked={*UNCHECKED, "speculation", "adapters", "store", "cache_dir"}
     )
-    if not callable(options.get("progress", print)):
-        raise TypeError("progress must be a function that takes a Progress")
     if options.get("context_size", 0) > options.get("cache_size", float("inf")):
         raise ValueError(
             f"context_size ({options['context_size']}) cannot exceed cache_size ({options['cache_size']})"
@@ -105,7 +93,7 @@ def parse_model_options(given: Mapping[str, Any]) -> dict[str, Any]:
         options["cache_dir"] = absolute(options["cache_dir"])
     options["adapters"] = parse_adapters(options.get("adapters", ()))
     options["tensor_split"] = tuple(options.get("tensor_split", ()))
-    return options | parse_rpc_options(options) | _speculation(options.pop("speculation", "auto"))
+    return parse_hosting_options(options) | _speculation(options.get("speculation", "auto"))
 
 
 def weights_settings(options: Mapping[str, Any], parts: tuple[bytes, ...]) -> WeightsSettings:

@@ -1,14 +1,14 @@
 """The two ways to start a model."""
 
-import os
 from collections.abc import AsyncIterator
 from typing import Unpack
 
-from llama_actors.actors import Child, open_supervisor
+from llama_actors.actors import Child
 from llama_actors.actors.tasks import task_block
 from llama_actors.generation.adapters import StrPath
-from llama_actors.runtime.actor import MAX_RESTARTS, PERIOD_SECONDS, ModelActor
+from llama_actors.runtime.actor import ModelActor
 from llama_actors.runtime.handle import Model
+from llama_actors.runtime.hosted import checked_source
 from llama_actors.runtime.options import ModelOptions, parse_model_options
 
 
@@ -19,9 +19,7 @@ class ModelSpec:
     """
 
     def __init__(self, source: StrPath, **options: Unpack[ModelOptions]) -> None:
-        if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"a model's source must be a str or a path, not {type(source).__name__}")
-        self._source = source
+        self._source = checked_source(source)
         self._options = parse_model_options(options)
 
     def build(self) -> Child[Model]:
@@ -34,8 +32,5 @@ async def open_model(source: StrPath, **options: Unpack[ModelOptions]) -> AsyncI
 
     `source` is a GGUF file, a checkpoint folder, `org/repo` or `org/repo:Q4_K_M`.
     """
-    spec = ModelSpec(source, **options)
-    max_restarts = spec._options.pop("max_restarts", MAX_RESTARTS)
-    period = spec._options.pop("period", PERIOD_SECONDS)
-    async with open_supervisor(max_restarts=max_restarts, period=period) as supervisor:
-        yield await supervisor.start(spec)
+    async with ModelActor(checked_source(source), parse_model_options(options)).running_alone() as handle:
+        yield handle

@@ -1,6 +1,5 @@
 """What a model says about itself."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Literal
 from llama_actors.engine.settings import Limits
 from llama_actors.generation.dispatcher import Dispatcher
 from llama_actors.runtime.loading import ModelFiles
+from llama_actors.transport.replica import ReplicaStats
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +24,8 @@ class ModelInfo:
     slots: int
     cache_size: int
     threads: int
+    replicas: int = 1
+    """Each has these slots, this cache and these threads."""
     drafter: Literal["mtp", "prompt_lookup"] | None
     chat_template: str | None = field(repr=False)
     metadata: Mapping[str, str] = field(repr=False)
@@ -38,7 +40,7 @@ class Stats:
     queued: int
     restarts: int
     pid: int
-    """Of the process that decodes."""
+    """Of the process that decodes; with several replicas, of the first."""
     kv_cache_bytes: int
     ram_cache_bytes: int
     disk_cache_bytes: int
@@ -49,20 +51,14 @@ class Stats:
     completion_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    replicas: tuple[ReplicaStats, ...] = field(default=(), repr=False)
 
 
-@dataclass(slots=True)
-class Vitals:
-    pid: int
-    restarts: int = 0
-
-
-def describe(files: ModelFiles, limits: Limits, chat_template: str | None) -> ModelInfo:
-    path = Path(os.fsdecode(files.parts[0]))
+def describe(files: ModelFiles, limits: Limits, chat_template: str | None, replicas: int) -> ModelInfo:
     return ModelInfo(
-        name=files.metadata.get("general.name", path.stem),
-        path=path,
-        architecture=files.metadata["general.architecture"],
+        name=files.name,
+        path=files.path,
+        architecture=files.architecture,
         parameters=limits.parameters,
         weights_bytes=limits.weights_bytes,
         vocabulary_size=files.tokenizer.size,
@@ -70,21 +66,32 @@ def describe(files: ModelFiles, limits: Limits, chat_template: str | None) -> Mo
         slots=limits.slots,
         cache_size=limits.cache_size,
         threads=limits.threads,
+        replicas=replicas,
         drafter=limits.drafter,
         chat_template=chat_template,
         metadata=MappingProxyType(files.metadata),
     )
 
 
-def take_stats(dispatcher: Dispatcher, vitals: Vitals) -> Stats:
-    gauges = list(dispatcher.gauges.values())
+def take_stats(dispatcher: Dispatcher) -> Stats:
+    replicas = dispatcher.engines.replicas
+    each = tuple(replica.stats() for replica in replicas)
+    active = sum(one.active for one in each)
+    gauges = [engine for replica in replicas for engine in replica.gauges.values()]
+    # The engines on one machine share one folder.
+    disks = {
+        one.node: engine.disk_bytes
+        for one, replica in zip(each, replicas, strict=True)
+        for engine in replica.gauges.values()
+    }
     return Stats(
-        active=len(dispatcher.running),
-        queued=len(dispatcher.requests) - len(dispatcher.running),
-        restarts=vitals.restarts,
-        pid=vitals.pid,
+        active=active,
+        queued=len(dispatcher.requests) - active,
+        restarts=sum(one.restarts for one in each),
+        pid=each[0].pid,
         kv_cache_bytes=sum(engine.kv_bytes for engine in gauges),
         ram_cache_bytes=sum(engine.ram_bytes for engine in gauges),
-        disk_cache_bytes=gauges[-1].disk_bytes if gauges else 0,  # They share one folder.
+        disk_cache_bytes=sum(disks.values()),
+        replicas=each,
         **dispatcher.totals,
     )

@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from llama_actors.generation.adapters import absolute
 from llama_actors.messages import Message, ToolCall
-from llama_actors.runtime.actor import STAND_INS
+from llama_actors.runtime.hosted import STAND_INS
 from llama_actors.testing.faults import Faults
 from llama_actors.testing.stage import Stage
 from llama_actors.testing.vocabulary import Prompt, write_gguf

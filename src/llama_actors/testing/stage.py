@@ -13,6 +13,7 @@ from llama_actors.messages import Message
 from llama_actors.testing.backend import ScriptedWeights
 from llama_actors.testing.faults import Faults
 from llama_actors.testing.vocabulary import Prompt, decode, spell
+from llama_actors.transport import Isolation
 from llama_actors.transport.thread import ThreadLink
 
 
@@ -26,9 +27,9 @@ class Stage:
         self._replies: dict[int, list[int]] = {}
         self.weights = ScriptedWeights(self._replies, faults)
 
-    def __call__(self, spec: ModelHostSpec, isolation: str) -> ThreadLink:
+    def __call__(self, spec: ModelHostSpec, isolation: Isolation) -> ThreadLink:
         # No snapshots: a test must not write to the user's cache folder, or evict what is there.
-        return _ScriptedLink(self, _ScriptedHostSpec(replace(spec.settings, cache_dir=None), self), isolation)
+        return _ScriptedLink(self, _ScriptedHostSpec(replace(spec.weights, cache_dir=None), self), isolation)
 
     def cast(self, request: Submit) -> Submit:
         if request.request not in self._replies:
@@ -55,15 +56,15 @@ class _ScriptedHostSpec(ModelHostSpec, frozen=True):
     stage: Stage
 
     def build(self, emit: Callable[[Event], None]) -> ModelHost:
-        return ModelHost(self.stage.weights, self.settings, emit)
+        return ModelHost(self.stage.weights, self.weights, emit)
 
 
 class _ScriptedLink(ThreadLink):
     """Always a thread, since a script holds the test's own functions. It can act a process's part."""
 
-    def __init__(self, stage: Stage, spec: _ScriptedHostSpec, isolation: str) -> None:
+    def __init__(self, stage: Stage, spec: _ScriptedHostSpec, isolation: Isolation) -> None:
         super().__init__(spec)
-        self.can_be_killed = isolation == "process"
+        self.can_be_killed = isolation != "thread"
         self._stage = stage
 
     def send(self, command: Any) -> None:
@@ -72,7 +73,7 @@ class _ScriptedLink(ThreadLink):
         except Exception as error:
             message = f"the script cannot answer: {type(error).__name__}: {error}"
             refusal = Output(command.request, ending="failed", error=message)
-            self._emit(Report(command.engine, Gauges(), outputs=[refusal]))
+            self._inbox.put(Report(command.engine, Gauges(), outputs=[refusal]))
         else:
             super().send(command)
 

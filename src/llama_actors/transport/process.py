@@ -13,16 +13,12 @@ import anyio
 
 from llama_actors.engine.hosting import HostSpec
 from llama_actors.transport.frames import FrameReader, FrameWriter
-from llama_actors.transport.link import HostLost
+from llama_actors.transport.link import EXIT_SECONDS, HostLost, Link
 
 _LAST_WORDS_BYTES = 2000
-_EXIT_SECONDS = 30
-"""How long a worker may take to save its snapshots and leave."""
 
 
-class ProcessLink:
-    can_be_killed = True
-
+class ProcessLink(Link):
     def __init__(self, spec: HostSpec) -> None:
         self._connection, theirs = socket.socketpair()
         self._connection.settimeout(None)  # Whatever default the application has set.
@@ -73,7 +69,7 @@ class ProcessLink:
         try:
             with suppress(OSError):
                 self._connection.shutdown(socket.SHUT_RDWR)
-            await self._wait(0 if kill else _EXIT_SECONDS)
+            await self._wait(0 if kill else EXIT_SECONDS)
         finally:
             self._connection.close()
             self._output.close()

@@ -19,7 +19,8 @@ class Watchdog:
     def __init__(self, link: Link, hang_seconds: float) -> None:
         self._hang_seconds = hang_seconds
         self._link = link
-        self._silent_ticks = 0
+        # An interpreter takes a while to start on a busy machine, however short hang_seconds is.
+        self._silent_ticks = min(TICKS - int(TICKS * HANG_SECONDS / hang_seconds), 0)
         self._stalls: dict[int, tuple[int, int]] = {}  # For each engine: its pulse, and ticks spent at it.
 
     async def run(self) -> None:

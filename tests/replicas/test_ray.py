@@ -1,0 +1,121 @@
+"""What is particular to Ray. test_contract.py has what it shares with the other transports."""
+
+import os
+import signal
+import sys
+from collections import Counter
+
+import anyio
+import pytest
+
+from llama_actors import LoadError, Ray
+from tests.support.driving import assert_same, drain, fresh, gather, open_tiny, read, until
+from tests.support.tiny import words
+
+pytestmark = [pytest.mark.ray, pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+
+SAMPLED = {"max_tokens": 400, "temperature": 1, "seed": 5, "logprobs": True}
+
+
+def serving(model):
+    return [replica for replica in model.stats().replicas if replica.serving]
+
+
+async def test_a_node_dies_under_load_and_its_replicas_come_back_on_a_new_one(cluster, dense):
+    expected = await fresh(dense, words(9), **SAMPLED)
+    pair = [cluster.add(num_cpus=2, resources={"doomed": 2}) for _ in range(2)]
+    isolation = Ray(options={"resources": {"doomed": 1}})
+    async with open_tiny(dense, isolation=isolation, replicas=4) as model:
+        assert Counter(replica.node for replica in serving(model)) == dict.fromkeys(pair, 2)
+        chats = [await model.session(str(number)) for number in range(8)]
+        starters = [chat.stream for chat in chats] + [model.stream] * 16
+        streams = [await start(words(9), **SAMPLED).__aenter__() for start in starters]
+        heads = [await read(stream, 1) for stream in streams[:8]] + [""] * 16
+        assert all(replica.active for replica in serving(model))
+        cluster.kill(pair[0])
+
+        for head, (pieces, reply) in zip(heads, await gather(*map(drain, streams)), strict=True):
+            assert head + "".join(pieces) == expected.text
+            assert_same(reply, expected)
+        assert {chat.history[-1].content for chat in chats} == {expected.text}
+        await until(lambda: {replica.node for replica in serving(model)} == {pair[1]})
+
+        new = await anyio.to_thread.run_sync(lambda: cluster.add(num_cpus=2, resources={"doomed": 2}))
+        await until(lambda: len(serving(model)) == 4)
+        assert Counter(replica.node for replica in serving(model)) == {pair[1]: 2, new: 2}
+        assert model.stats().restarts == 2
+    for node in (pair[1], new):
+        cluster.kill(node)
+
+
+async def test_a_replica_that_goes_silent_is_replaced(cluster, dense):
+    async with open_tiny(dense, isolation=Ray(), hang_seconds=3) as model:
+        async with model.stream(words(9), **SAMPLED | {"max_tokens": 2000}) as stream:
+            head = await read(stream, 1)
+            os.kill(silent := model.stats().pid, signal.SIGSTOP)
+            try:
+                pieces, reply = await drain(stream)
+            finally:
+                os.kill(silent, signal.SIGKILL)
+        assert (head + "".join(pieces), reply.usage.completion_tokens) == (reply.text, 2000)
+        assert model.stats().restarts == 1
+
+
+async def test_requests_for_cpus_and_gpus_reach_ray_and_are_given_back(cluster, dense):
+    import ray
+
+    def free():
+        return [ray.available_resources().get(name, 0) for name in ("CPU", "GPU")]
+
+    await until(lambda: free() == [4, 1])
+    async with open_tiny(dense, isolation=Ray(cpus=2, gpus=0.5), threads=None, gpu_layers=0) as model:
+        assert model.info.threads == 2
+        await until(lambda: free() == [2, 0.5])
+    await until(lambda: free() == [4, 1])
+
+
+@pytest.mark.parametrize(
+    ("isolation", "message"),
+    [
+        (Ray(cpus=99, placement_seconds=0.5), "no room for a replica with cpus=99 and gpus=0"),
+        (Ray(gpus=1), "needs a GPU"),
+        (Ray(options={"memorie": 1}), "memorie"),
+    ],
+)
+async def test_a_replica_that_cannot_start_is_a_load_error(cluster, dense, isolation, message):
+    with pytest.raises(LoadError, match=message):
+        async with open_tiny(dense, isolation=isolation):
+            pass
+
+
+async def test_a_node_with_another_release_is_refused(cluster, dense, monkeypatch):
+    monkeypatch.setattr("llama_actors.transport.ray.link.version", lambda name: "0.0.1")
+    with pytest.raises(LoadError, match=r"this program has 0\.0\.1"):
+        async with open_tiny(dense, isolation=Ray()):
+            pass
+
+
+async def test_giving_up_on_the_wait_for_room_withdraws_the_request(cluster, dense):
+    import ray
+
+    with anyio.move_on_after(1) as scope:
+        async with open_tiny(dense, isolation=Ray(cpus=99)):
+            pass
+    assert scope.cancelled_caught
+    await until(lambda: {actor["State"] for actor in ray._private.state.actors().values()} == {"DEAD"})
+
+
+async def test_a_program_joins_the_cluster_by_itself_and_may_exit_mid_stream(cluster, dense):
+    program = f"""
+import asyncio, sys
+from llama_actors import Ray, open_model
+async def main():
+    model = await open_model({str(dense)!r}, isolation=Ray()).__aenter__()
+    await anext(model.stream("hi"))
+    print(model.stats().pid)
+asyncio.run(main())
+"""
+    environment = os.environ | {"RAY_ADDRESS": cluster.address}
+    result = await anyio.run_process([sys.executable, "-c", program], env=environment, check=False)
+    assert (result.returncode, b"Traceback" in result.stderr) == (0, False), result.stderr.decode()
+    await until(lambda: not os.path.exists(f"/proc/{int(result.stdout.split()[-1])}"))  # noqa: PTH110
