@@ -14,12 +14,14 @@ from typing import TypeVar
 
 import anyio
 
+from llama_actors.generation.forks import ForkGuard
+
 Result = TypeVar("Result")
 
 
 class Loop:
     def __init__(self) -> None:
-        self._pid = os.getpid()
+        self._fork_guard = ForkGuard("model")
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="llama-actors-loop", daemon=True)
         self._thread.start()
@@ -27,13 +29,10 @@ class Loop:
     @property
     def is_inherited(self) -> bool:
         """Whether this is a forked process, to which the loop's thread did not come along."""
-        return os.getpid() != self._pid
+        return _loops.get(os.getpid()) is not self
 
     def check_can_wait(self) -> None:
-        if self.is_inherited:
-            raise RuntimeError(
-                "this model was opened before a fork, and belongs to the parent; open it in this process"
-            )
+        self._fork_guard.check()
         if threading.current_thread() is self._thread:
             raise RuntimeError(
                 "a blocking call from an async tool or a progress callback would wait for ever, since "
