@@ -31,6 +31,8 @@ UP = "model.layers.0.mlp.up_proj.weight"
             "tokenizer's post-processor",
         ),
         ("llama", "tokenizer", {"model": {"vocab": {}, "byte_fallback": True}}, "SentencePiece"),
+        ("llama", "tokenizer", {"model": {"vocab": {}, "type": "WordLevel"}}, "tokenizer, 'WordLevel'"),
+        ("llama", "tokenizer", {"model": {"vocab": {}, "type": "BPE"}}, "BPE tokenizer without merges"),
         (
             "llama",
             "tokenizer",
@@ -104,6 +106,15 @@ def test_weights_that_do_not_fit_are_named(changes, message, llama):
 def test_a_damaged_file_is_named(name, damage, message, llama):
     (llama / name).write_bytes(damage((llama / name).read_bytes()))
     with pytest.raises(LoadError, match=f"{name} is .*{message}"):
+        resolve(llama)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("", "empty"), ("version https://git-lfs.github.com/spec/v1\n", "LFS pointer")]
+)
+def test_a_template_file_that_was_not_really_copied_is_named(content, message, llama):
+    (llama / "chat_template.jinja").write_text(content)
+    with pytest.raises(LoadError, match=f"chat_template.jinja is .*{message}"):
         resolve(llama)
 
 

@@ -133,6 +133,10 @@ async def test_an_export_imports_whole_however_it_was_saved(model, encoding):
     ("exported", "message"),
     [
         ("{", "not valid JSON"),
+        (
+            '[{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"x": NaN}}}]}]',
+            "NaN",
+        ),
         pytest.param("[" * 100_000, "not valid JSON", id="deep"),
         ("{}", "messages"),
         ('{"messages": []}', "no name"),

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import msgspec
 
@@ -76,7 +76,8 @@ def export_json(name: str, transcript: Transcript) -> str:
 def import_json(exported: str | bytes) -> tuple[str | None, Transcript]:
     try:
         # Given bytes, `json` works out the encoding and skips a byte order mark.
-        document = json.loads(exported.encode() if isinstance(exported, str) else exported)
+        encoded = exported.encode() if isinstance(exported, str) else exported
+        document = json.loads(encoded, parse_constant=_refuse)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the exported session is not valid JSON: {error}") from None
     export: _Export = converted(
@@ -87,3 +88,8 @@ def import_json(exported: str | bytes) -> tuple[str | None, Transcript]:
             f"the exported session has version {export.version}; upgrade llama_actors to import it"
         )
     return export.name, Transcript.of(as_messages(export.messages))
+
+
+def _refuse(constant: str) -> NoReturn:
+    """Python's `json` takes NaN and Infinity, and the store would keep them as null."""
+    raise ValueError(f"it has the number {constant}")

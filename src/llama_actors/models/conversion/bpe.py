@@ -28,8 +28,10 @@ def add_bpe(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
     model = tokenizer.model
     if model.byte_fallback:
         raise refusal("SentencePiece tokenizer")
-    if model.type not in ("BPE", None) or not model.merges:
-        raise refusal(f"tokenizer, {model.type} without merges")
+    if model.type not in ("BPE", None):
+        raise refusal(f"tokenizer, {model.type!r} (byte-level BPE converts)")
+    if not model.merges:
+        raise refusal("BPE tokenizer without merges")
     if model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix:
         raise refusal("BPE dropout or word affixes")
     if steps(tokenizer.normalizer):

@@ -8,6 +8,7 @@ import msgspec
 
 from llama_actors.errors import LoadError
 from llama_actors.models.conversion.vocabulary import Vocabulary
+from llama_actors.models.files import read_start
 
 # A GGUF file can mark three tokens as ending generation. llama.cpp knows these ones by their text.
 _KNOWN_ENDINGS = (
@@ -107,6 +108,7 @@ def _chat_templates(vocabulary: Vocabulary) -> dict[str, str]:
 
 
 def _read_template(path: Path) -> str:
+    read_start(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
