@@ -22,6 +22,8 @@ class Call:
     def __init__(self, *, streaming: bool) -> None:
         self.cancelled = False
         self.on_cancel: Callable[[], None] | None = None
+        self.on_abandon: Callable[[], None] | None = None
+        """It may run on any thread, in the middle of any other code."""
         self.unread: deque[Part] | None = deque() if streaming else None
         self.read: list[Part] = []
         self.forgets_unread = False
@@ -60,6 +62,12 @@ class Call:
             if self.forgets_unread and self.unread:
                 self.unread.clear()
             on_cancel()
+
+    def abandon(self) -> None:
+        """A cancel from the garbage collector, which only leaves word for the actor to act on."""
+        self.cancelled = True
+        if self.on_abandon and self.ending is None:
+            self.on_abandon()
 
     @contextmanager
     def serving(self) -> Iterator[None]:

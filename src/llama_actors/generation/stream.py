@@ -73,8 +73,7 @@ class Stream:
         raise StopAsyncIteration
 
     def __del__(self) -> None:
-        # The collector may run on any thread, so this only raises the flag, and the actor acts on it.
-        self._call.cancelled = True
+        self._call.abandon()
 
 
 async def reply_to(start: Start) -> Reply:
