@@ -84,6 +84,9 @@ def report_of(project):
 
 def test_a_trial_counts_tests_by_kind_and_leaves_the_checkout_alone(project, monkeypatch):
     monkeypatch.setenv("llama_ROOT", "/the/maintainers/own")
+    # Loading every plugin in each of three processes would take most of this test's time.
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p xdist.plugin --assert=plain")
     assert main(project, ["1.10.0", "--pytest", "-n1", "-k", "not left_out"]) == 1
     report = report_of(project)
     for expected in [
