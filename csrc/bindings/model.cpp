@@ -35,24 +35,27 @@ void bind_model(py::module_& module) {
     py::class_<LoadMonitor>(module, "LoadMonitor")
         .def(py::init())
         .def_property_readonly("fraction", [](const LoadMonitor& monitor) { return monitor.fraction.load(); })
+        .def_property_readonly("cancelled",
+                               [](const LoadMonitor& monitor) { return monitor.cancelled.load(); })
         .def("cancel", [](LoadMonitor& monitor) { monitor.cancelled = true; });
 
     const ModelParameters defaults;
     py::class_<Model, std::shared_ptr<Model>>(module, "Model", py::release_gil_before_calling_cpp_dtor())
         .def(py::init([](const std::string& path, bool vocabulary_only, bool load_mtp, int gpu_layers,
-                         std::string split_mode, int main_gpu, std::vector<float> tensor_split,
-                         LoadMonitor* monitor) {
-                 const ModelParameters parameters{vocabulary_only, load_mtp, gpu_layers,
-                                                  split_mode,      main_gpu, tensor_split};
+                         std::string split_mode, std::vector<float> tensor_split,
+                         std::vector<std::string> devices, LoadMonitor* monitor) {
+                 const ModelParameters parameters{vocabulary_only, load_mtp,     gpu_layers,
+                                                  split_mode,      tensor_split, devices};
                  return without_gil([&] { return std::make_shared<Model>(path, parameters, monitor); });
              }),
              "path"_a, py::kw_only(), "vocabulary_only"_a = defaults.vocabulary_only,
              "load_mtp"_a = defaults.load_mtp, "gpu_layers"_a = defaults.gpu_layers,
-             "split_mode"_a = defaults.split_mode, "main_gpu"_a = defaults.main_gpu,
-             "tensor_split"_a = defaults.tensor_split, "monitor"_a = nullptr)
+             "split_mode"_a = defaults.split_mode, "tensor_split"_a = defaults.tensor_split,
+             "devices"_a = defaults.devices, "monitor"_a = nullptr)
         .def_property_readonly("vocabulary_size", &Model::vocabulary_size)
         .def_property_readonly("parameters", fact(llama_model_n_params))
         .def_property_readonly("size_bytes", fact(llama_model_size))
+        .def_property_readonly("layers", fact(llama_model_n_layer))
         .def_property_readonly("trained_context", fact(llama_model_n_ctx_train))
         .def_property_readonly("sliding_window", fact(llama_model_n_swa))
         .def_property_readonly("bos", fact(llama_vocab_bos))

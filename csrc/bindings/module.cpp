@@ -1,40 +1,31 @@
 #include <llama.h>
 
-#include <map>
-
 #include "bindings/bindings.hpp"
 #include "core/checks.hpp"
+#include "core/devices.hpp"
 #include "core/library.hpp"
 
 using namespace llama_actors;
+using namespace py::literals;
 
 namespace {
 
-// For each backend, what it was compiled to use.
-auto backend_features() {
-    initialize_library();
-    std::map<std::string, std::map<std::string, std::string>> backends;
-    for (size_t i = 0; i < ggml_backend_reg_count(); ++i) {
-        const auto backend = ggml_backend_reg_get(i);
-        auto& features = backends[ggml_backend_reg_name(backend)];
-        const auto list = reinterpret_cast<ggml_backend_get_features_t>(
-            ggml_backend_reg_get_proc_address(backend, "ggml_backend_get_features"));
-        if (!list) continue;
-        for (auto* feature = list(backend); feature->name; ++feature) features[feature->name] = feature->value;
-    }
-    return backends;
-}
-
-// Each device's name, description and bytes of memory.
-auto devices() {
-    initialize_library();
-    std::vector<std::tuple<std::string, std::string, size_t>> found;
-    for (size_t i = 0; i < ggml_backend_dev_count(); ++i) {
-        ggml_backend_dev_props properties;
-        ggml_backend_dev_get_props(ggml_backend_dev_get(i), &properties);
-        found.emplace_back(properties.name, properties.description, properties.memory_total);
-    }
-    return found;
+void bind_devices(py::module_& module) {
+    py::class_<Device>(module, "Device")
+        .def_readonly("name", &Device::name)
+        .def_property_readonly("description",
+                               [](const Device& device) { return lenient_text(device.description); })
+        .def_readonly("kind", &Device::kind)
+        .def_readonly("backend", &Device::backend)
+        .def_readonly("address", &Device::address)
+        .def_readonly("free_bytes", &Device::free_bytes)
+        .def_readonly("total_bytes", &Device::total_bytes);
+    module.def("devices", devices, WithoutGil());
+    module.def("supports_gpu", supports_gpu, WithoutGil());
+    module.def("backend_features", backend_features, WithoutGil());
+    module.def("rpc_version", rpc_version, WithoutGil());
+    module.def("add_rpc_server", add_rpc_server, "endpoint"_a, WithoutGil());
+    module.def("serve_rpc", serve_rpc, "endpoint"_a, "devices"_a, "threads"_a, WithoutGil());
 }
 
 }  // namespace
@@ -50,25 +41,12 @@ PYBIND11_MODULE(_native, module) {
     });
 
     module.def("version", llama_version);
-    module.def(
-        "supports_gpu",
-        [] {
-            initialize_library();
-            for (size_t i = 0; i < ggml_backend_dev_count(); ++i) {
-                const auto type = ggml_backend_dev_type(ggml_backend_dev_get(i));
-                if (type == GGML_BACKEND_DEVICE_TYPE_GPU || type == GGML_BACKEND_DEVICE_TYPE_IGPU)
-                    return true;
-            }
-            return false;
-        },
-        WithoutGil());
-    module.def("backend_features", backend_features, WithoutGil());
-    module.def("devices", devices, WithoutGil());
     module.def("drain_log", [] {
         py::list lines;
         for (const auto& [level, line] : drain_log()) lines.append(py::make_tuple(level, lenient_text(line)));
         return lines;
     });
+    bind_devices(module);
     bind_model(module);
     bind_context(module);
     bind_embedder(module);

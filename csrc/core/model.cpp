@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/checks.hpp"
+#include "core/devices.hpp"
 #include "core/library.hpp"
 
 namespace llama_actors {
@@ -90,14 +91,17 @@ std::vector<std::string_view> cut_long_runs(const Model& model, std::string_view
 Model::Model(const std::string& path, const ModelParameters& parameters, LoadMonitor* monitor)
     : has_weights_(!parameters.vocabulary_only) {
     initialize_library();
-    const auto devices = static_cast<int64_t>(llama_max_devices());
-    require_range("main_gpu", parameters.main_gpu, 0, devices - 1);
-    require_range("the length of tensor_split", std::ssize(parameters.tensor_split), 0, devices);
+    const auto most_devices = static_cast<int64_t>(llama_max_devices());
+    require_range("the length of tensor_split", std::ssize(parameters.tensor_split), 0, most_devices);
+    // llama.cpp's scheduler asserts this, and counts the CPU as one.
+    require_range("the number of devices", std::ssize(parameters.devices), 0, most_devices - 1);
     require(std::ranges::all_of(parameters.tensor_split,
                                 [](float share) { return std::isfinite(share) && share >= 0; }),
             "tensor_split must hold finite shares of zero or more");
     std::vector<float> shares = parameters.tensor_split;
-    shares.resize(devices);
+    shares.resize(most_devices);
+    std::vector<ggml_backend_dev_t> chosen = devices_named(parameters.devices);
+    chosen.push_back(nullptr);
 
     // To strip accents llama.cpp keeps only the first letter of a Hangul syllable, and drops Indic vowels.
     const llama_model_kv_override overrides[2] = {{.tag = LLAMA_KV_OVERRIDE_TYPE_BOOL,
@@ -109,9 +113,9 @@ Model::Model(const std::string& path, const ModelParameters& parameters, LoadMon
     native.kv_overrides = overrides;
     native.vocab_only = parameters.vocabulary_only;
     native.load_mtp = parameters.load_mtp;
+    native.devices = chosen.data();
     native.n_gpu_layers = parameters.gpu_layers;
     native.split_mode = split_mode(parameters.split_mode);
-    native.main_gpu = parameters.main_gpu;
     native.tensor_split = shares.data();
     native.progress_callback_user_data = monitor;
     native.progress_callback = [](float fraction, void* data) {

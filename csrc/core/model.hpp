@@ -28,8 +28,8 @@ struct ModelParameters {
     bool load_mtp = false;
     int gpu_layers = -1;
     std::string split_mode = "layer";
-    int main_gpu = 0;
     std::vector<float> tensor_split;
+    std::vector<std::string> devices;  // Those beside the CPU that may hold layers.
 };
 
 using Adapter = std::unique_ptr<llama_adapter_lora, std::function<void(llama_adapter_lora*)>>;

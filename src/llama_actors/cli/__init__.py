@@ -9,6 +9,7 @@ from llama_actors.cli import sessions
 from llama_actors.cli.chat import chat
 from llama_actors.cli.embed import embed
 from llama_actors.cli.models import doctor, info, pull
+from llama_actors.cli.rpc_worker import rpc_worker
 from llama_actors.cli.run import run
 from llama_actors.cli.serve import serve
 from llama_actors.cli.terminal import complain
@@ -23,6 +24,7 @@ app.command()(info)
 app.command()(doctor)
 app.add_typer(sessions.app, name="sessions")
 app.command()(serve)
+app.command()(rpc_worker)
 
 
 @app.callback()

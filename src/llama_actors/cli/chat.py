@@ -36,6 +36,7 @@ def chat(
     context_size: options.ContextSize = None,
     threads: options.Threads = None,
     gpu_layers: options.GpuLayers = None,
+    rpc_servers: options.RpcServers = None,
 ) -> None:
     """Talk with a model. Nothing is kept, unless you give --session."""
     name = "chat" if session is None else checked_name(session)
@@ -46,6 +47,7 @@ def chat(
         context_size=context_size,
         threads=threads,
         gpu_layers=gpu_layers,
+        rpc_servers=rpc_servers,
     ) as opened:
         conversation = opened.session(name, system=system)
         if sys.stdin.isatty():

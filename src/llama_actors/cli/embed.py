@@ -15,9 +15,10 @@ from rich.console import Console
 from typer import Argument, Option
 
 from llama_actors import Embedder, TextOverflow, open_embedder
+from llama_actors.cli import options
 from llama_actors.cli.embed_input import Format, Line, read_lines
 from llama_actors.cli.embed_output import JsonWriter, NumpyWriter, open_output, writer_for
-from llama_actors.cli.terminal import progress_bars
+from llama_actors.cli.terminal import complain, progress_bars
 
 _LINES_NAMED = 10
 
@@ -47,7 +48,8 @@ def embed(
     threads: Annotated[
         int | None, Option(min=1, help="CPU threads in all. The default is one a core.")
     ] = None,
-    gpu_layers: Annotated[int | None, Option(help="Layers on the GPU. The default is all.")] = None,
+    gpu_layers: options.GpuLayers = None,
+    rpc_servers: options.RpcServers = None,
 ) -> None:
     """Write a vector for each line of a file. A blank line gets zeros, or null."""
     path = Path("/dev/stdin") if str(file) == "-" else file
@@ -73,6 +75,7 @@ def embed(
                     workers=workers,
                     threads=threads,
                     gpu_layers=gpu_layers,
+                    rpc_servers=rpc_servers,
                     progress=show,
                 )
                 pool = await stack.enter_async_context(opening)
@@ -83,7 +86,7 @@ def embed(
 
     if cut := anyio.run(work):
         named = ", ".join(map(str, cut[:_LINES_NAMED])) + (", ..." if len(cut) > _LINES_NAMED else "")
-        print(f"llama-actors: lines truncated: {len(cut)} ({named})", file=sys.stderr)
+        complain(f"lines truncated: {len(cut)} ({named})")
 
 
 async def _transfer(

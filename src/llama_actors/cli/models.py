@@ -10,10 +10,12 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Option
 
-from llama_actors import _native
+from llama_actors import LoadError, _native
 from llama_actors.cli import options
 from llama_actors.cli.terminal import progress_bars, write, write_table
 from llama_actors.engine.llama_files import load_vocabulary
+from llama_actors.engine.placement import GPU_ADVICE
+from llama_actors.engine.rpc.handshake import dotted, protocol_version
 from llama_actors.engine.sizing import memory_bytes, usable_cores
 from llama_actors.models import cache_root, resolve
 from llama_actors.models.files import part_names
@@ -77,10 +79,17 @@ def doctor(store: options.Store = options.DEFAULT_STORE) -> None:
     for backend, features in _native.backend_features().items():
         named = [name if value == "1" else f"{name}={value}" for name, value in features.items()]
         rows.append((f"backend {backend}", " ".join(named) or "built in"))
-    for name, description, size_bytes in _native.devices():
-        rows.append((f"device {name}", f"{description.strip()}, {decimal(size_bytes)}"))
+    for device in _native.devices():
+        free = "" if device.kind == "cpu" else f", {decimal(device.free_bytes)} free"
+        rows.append(
+            (f"device {device.name}", f"{device.description.strip()}, {decimal(device.total_bytes)}{free}")
+        )
     if not _native.supports_gpu():
-        rows.append(("GPU", "none found; one needs a build for it, such as CMAKE_ARGS='-DGGML_CUDA=ON'"))
+        rows.append(("GPU", f"none found; if there is one, {GPU_ADVICE}"))
+    try:
+        rows.append(("RPC", f"protocol {dotted(protocol_version())}"))
+    except LoadError as absence:
+        rows.append(("RPC", absence))
     places = {
         "downloads": Path(HF_HUB_CACHE),
         "converted models": cache_root() / "models",

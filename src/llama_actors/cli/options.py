@@ -23,3 +23,15 @@ Thinking: TypeAlias = Annotated[
 ContextSize: TypeAlias = Annotated[int | None, Option(min=2, help="Most tokens in prompt and reply.")]
 Threads: TypeAlias = Annotated[int | None, Option(min=1, help="CPU threads. The default is one a core.")]
 GpuLayers: TypeAlias = Annotated[int | None, Option(help="Layers on the GPU. The default is all.")]
+
+
+def _split_at_commas(values: list[str] | None) -> list[str] | None:
+    return values and [part.strip() for value in values for part in value.split(",")]
+
+
+RpcServers: TypeAlias = Annotated[
+    list[str] | None,
+    Option(
+        metavar="HOST:PORT,...", callback=_split_at_commas, help="Put layers on these rpc-worker processes."
+    ),
+]

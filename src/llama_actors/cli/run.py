@@ -29,12 +29,15 @@ def run(
     context_size: options.ContextSize = None,
     threads: options.Threads = None,
     gpu_layers: options.GpuLayers = None,
+    rpc_servers: options.RpcServers = None,
 ) -> None:
     """Stream the reply to one prompt, which can come from standard input."""
     schema = _read_schema(json_schema) if json_schema else None
     messages = [*([Message("system", system)] if system else []), Message("user", _message(prompt))]
     with (
-        open_for_one(model, context_size=context_size, threads=threads, gpu_layers=gpu_layers) as opened,
+        open_for_one(
+            model, context_size=context_size, threads=threads, gpu_layers=gpu_layers, rpc_servers=rpc_servers
+        ) as opened,
         opened.stream(
             messages,
             max_tokens=max_tokens,

@@ -17,14 +17,16 @@ from llama_actors import (
     MTP,
     Embedder,
     EmbedderOptions,
-    LoadError,
     Model,
     ModelOptions,
     PromptLookup,
     open_embedder,
     open_model,
 )
-from llama_actors.cli.terminal import progress_bars
+from llama_actors.cli import options
+from llama_actors.cli.terminal import complain, progress_bars
+from llama_actors.engine.llama_files import only_embeds
+from llama_actors.runtime.loading import find_files
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 _NAMED = re.compile(r"(?P<name>\w[\w.:/-]*)=(?P<source>.+)")
@@ -57,6 +59,8 @@ def serve(
     isolation: Annotated[str, _any("process, which survives a native crash, or thread.")] = "process",
     threads: Annotated[int | None, _any("CPU threads for each model. The default is one a core.")] = None,
     gpu_layers: Annotated[int | None, _any("Layers on the GPU. The default is all.")] = None,
+    rpc_servers: options.RpcServers = None,
+    rpc_patience_seconds: Annotated[float | None, Option(help="How long a restart waits for them.")] = None,
     quantization: Annotated[str | None, _any("Which file of a repository, such as Q8_0.")] = None,
     flash_attention: Annotated[bool | None, _any("The default is llama.cpp's choice.")] = None,
     hang_seconds: Annotated[float | None, _any("Restart a worker that is stuck this long.")] = None,
@@ -94,6 +98,8 @@ def serve(
     from llama_actors.server.hosting import listen, serve_until_signal
 
     sources = _by_name(models)
+    if rpc_servers and len(sources) > 1:
+        raise ValueError("--rpc-servers goes with one model, because each server takes one client at a time")
     for_models = _flags_among(context, ModelOptions) | {
         "max_queue": None,  # The application keeps the queue, for pools too.
         "speculation": _speculation(speculation, draft_tokens, mtp_head),
@@ -130,21 +136,19 @@ def serve(
 
 def warn_if_open(address: str, api_key: str | None) -> None:
     if api_key is None and not ipaddress.ip_address(address).is_loopback:
-        message = f"anyone who can reach {address} can use this server; set LLAMA_ACTORS_API_KEY or --api-key"
-        print(f"llama-actors: warning: {message}", file=sys.stderr)
+        remedy = "set LLAMA_ACTORS_API_KEY or --api-key"
+        complain(f"warning: anyone who can reach {address} can use this server; {remedy}")
 
 
 async def _open(
     stack: AsyncExitStack, source: str, for_models: Mapping[str, Any], for_pools: Mapping[str, Any]
 ) -> Model | Embedder:
     with progress_bars() as show:
-        try:
-            return await stack.enter_async_context(open_model(source, progress=show, **for_models))
-        except LoadError as error:
-            # It tells from the file's header, before any weights are loaded.
-            if not str(error).endswith("open_embedder"):
-                raise
-        return await stack.enter_async_context(open_embedder(source, progress=show, **for_pools))
+        files = await find_files(source, for_models, show, to_generate=False)
+        found: dict[str, Any] = {"quantization": None, "progress": show}
+        if only_embeds(files.metadata):
+            return await stack.enter_async_context(open_embedder(files.path, **{**for_pools, **found}))
+        return await stack.enter_async_context(open_model(files.path, **{**for_models, **found}))
 
 
 def _by_name(arguments: list[str]) -> dict[str, str]:
@@ -163,8 +167,8 @@ def _by_name(arguments: list[str]) -> dict[str, str]:
     return sources
 
 
-def _flags_among(context: Context, options: type) -> dict[str, Any]:
-    return {name: value for name, value in context.params.items() if name in options.__annotations__}
+def _flags_among(context: Context, schema: type) -> dict[str, Any]:
+    return {name: value for name, value in context.params.items() if name in schema.__annotations__}
 
 
 def _speculation(choice: str, draft_tokens: int | None, head: Path | None) -> object:

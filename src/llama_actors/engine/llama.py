@@ -10,7 +10,9 @@ from llama_actors.engine import sizing
 from llama_actors.engine.grammar import GrammarCompiler
 from llama_actors.engine.llama_context import LlamaContext
 from llama_actors.engine.llama_files import identity, load_weights
+from llama_actors.engine.placement import choose_gpus, room_for_cache
 from llama_actors.engine.protocol import Level, Logged
+from llama_actors.engine.rpc.client import leaving_if_stalled
 from llama_actors.engine.settings import ContextSettings, Limits, WeightsSettings
 from llama_actors.errors import LoadError
 
@@ -56,14 +58,11 @@ class LlamaWeights:
         with self._lock:
             model, head = self._loaded = self._loaded or load_weights(self._settings, self._monitor)
             try:
-                return self._open(model, head, settings)
+                with leaving_if_stalled(self._settings, self._monitor):
+                    return self._open(model, head, settings)
             except (_native.NativeError, ValueError) as error:
-                advice = (
-                    "; give this model's own head, or set speculation='off'" if "MTP" in str(error) else ""
-                )
-                raise LoadError(
-                    f"cannot open {os.fsdecode(self._settings.parts[0])}: {error}{advice}"
-                ) from None
+                path = os.fsdecode(self._settings.parts[0])
+                raise LoadError(f"cannot open {path}: {error}{_advice(error)}") from None
 
     def _open(
         self, model: _native.Model, head: _native.Model | None, settings: ContextSettings
@@ -75,9 +74,16 @@ class LlamaWeights:
             drafts = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if head or recurrent_bytes else _ADAPTIVE_DRAFT_TOKENS
         footprint = sizing.Footprint(bytes_per_token, recurrent_bytes * (1 + drafts) + window_bytes)
         memory_bytes = sizing.memory_bytes()
-        sizes = sizing.choose_sizes(settings, model.trained_context, footprint, memory_bytes)
-        if not _native.supports_gpu():
-            sizing.check_fits(sizes, footprint, memory_bytes)
+        gpus = choose_gpus(self._settings, _native.devices())
+        room = room_for_cache(
+            self._settings,
+            gpus,
+            layers=model.layers,
+            weights_bytes=model.size_bytes,
+            memory_bytes=memory_bytes,
+        )
+        sizes = sizing.choose_sizes(settings, model.trained_context, footprint, room.budget_bytes)
+        sizing.check_fits(sizes, footprint, room)
 
         parameters.cache_size = sizes.cache_size
         parameters.sequences = sizes.slots
@@ -95,7 +101,7 @@ class LlamaWeights:
             threads=parameters.threads,
             ram_cache_bytes=min(1 << 30, memory_bytes // 16) if ram_cache_bytes is None else ram_cache_bytes,
             bytes_per_token=bytes_per_token,
-            on_cpu=self._settings.gpu_layers == 0 or not _native.supports_gpu(),
+            on_cpu=self._settings.gpu_layers == 0 or not gpus,
             rewindable=context.rewindable,
             drafter=("mtp" if head else "prompt_lookup") if context.max_drafts else None,
             draft_tokens=context.max_drafts,
@@ -116,6 +122,14 @@ class LlamaWeights:
             (settings.rope_scaling, settings.rope_factor, settings.rope_base, settings.rope_original_context),
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _advice(error: Exception) -> str:
+    if "MTP" in str(error):
+        return "; give this model's own head, or set speculation='off'"
+    if "alloc" in str(error):
+        return "; lower context_size, cache_size, batch_size or gpu_layers"
+    return ""
 
 
 def _parameters(settings: ContextSettings) -> _native.ContextParameters:

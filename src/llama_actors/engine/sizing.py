@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from llama_actors.engine.placement import Room
 from llama_actors.engine.settings import ContextSettings
 from llama_actors.errors import LoadError
 
@@ -40,14 +41,14 @@ def choose_sizes(
     return Sizes(context_size, slots, cache_size)
 
 
-def check_fits(sizes: Sizes, footprint: Footprint, memory_bytes: int) -> None:
+def check_fits(sizes: Sizes, footprint: Footprint, room: Room) -> None:
     """llama.cpp writes to all of its cache at once, and the system would kill the process for it."""
     needed = sizes.cache_size * footprint.bytes_per_token + sizes.slots * footprint.bytes_per_slot
-    if needed > memory_bytes:
+    if needed > room.most_bytes:
         raise LoadError(
             f"a cache of {sizes.cache_size} tokens in {sizes.slots} slots needs {needed / 2**30:.1f} GiB, "
-            f"and this machine has {memory_bytes / 2**30:.1f}; lower context_size, cache_size or slots, "
-            "or set kv_type='q8_0'"
+            f"and {room.tightest} limits it to {room.most_bytes / 2**30:.1f}; lower context_size, "
+            "cache_size or slots, or set kv_type='q8_0'"
         )
 
 

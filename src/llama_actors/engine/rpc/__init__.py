@@ -1,0 +1,1 @@
+"""One model across machines, through llama.cpp's RPC backend."""
