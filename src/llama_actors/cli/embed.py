@@ -10,23 +10,21 @@ from pathlib import Path
 from typing import Annotated
 
 import anyio
-import rich.progress
-from rich.console import Console
 from typer import Argument, Option
 
 from llama_actors import Embedder, TextOverflow, open_embedder
 from llama_actors.cli import options
 from llama_actors.cli.embed_input import Format, Line, read_lines
 from llama_actors.cli.embed_output import JsonWriter, NumpyWriter, open_output, writer_for
-from llama_actors.cli.terminal import complain, progress_bars
+from llama_actors.cli.terminal import complain, counting_bar, progress_bars
 
 _LINES_NAMED = 10
 
 
 class Pooling(StrEnum):
-    mean = "mean"
-    cls = "cls"
-    last = "last"
+    MEAN = "mean"
+    CLS = "cls"
+    LAST = "last"
 
 
 def embed(
@@ -57,8 +55,9 @@ def embed(
     if output and output.exists() and output.samefile(path):
         raise ValueError(f"{output} is the input; give the output another name")
     lines = partial(read_lines, path, kind, field, encoding)
-    # Where the file can be read twice, a fault on its last line shows now, and not after an hour.
-    total = None if path != file or path.is_fifo() or path.is_char_device() else sum(1 for _ in lines())
+    can_be_read_twice = path == file and not (path.is_fifo() or path.is_char_device())
+    # Counting also shows a fault on the last line now, and not after an hour.
+    total = sum(1 for _ in lines()) if can_be_read_twice else None
 
     async def work() -> list[int]:
         async with AsyncExitStack() as stack:
@@ -79,7 +78,7 @@ def embed(
                     progress=show,
                 )
                 pool = await stack.enter_async_context(opening)
-            bar = stack.enter_context(_line_counter(hidden=output is None and sys.stdout.isatty()))
+            bar = stack.enter_context(counting_bar(hidden=output is None and sys.stdout.isatty()))
             task = bar.add_task("Embedding", total=total)
             writer = make_writer(destination, pool.info.dimensions)
             return await _transfer(pool, lines(), writer, lambda done: bar.update(task, completed=done))
@@ -117,15 +116,3 @@ async def _transfer(
             ) from None
     writer.finish()
     return cut
-
-
-def _line_counter(*, hidden: bool) -> rich.progress.Progress:
-    console = Console(stderr=True)
-    return rich.progress.Progress(
-        *rich.progress.Progress.get_default_columns(),
-        rich.progress.MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        disable=hidden or not console.is_terminal,
-    )

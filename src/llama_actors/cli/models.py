@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -75,28 +76,30 @@ def doctor(store: options.Store = options.DEFAULT_STORE) -> None:
         ("Python", f"{platform.python_version()} on {platform.platform()}"),
         ("usable cores", usable_cores()),
         ("usable memory", decimal(memory_bytes())),
+        *_hardware(),
     ]
-    for backend, features in _native.backend_features().items():
-        named = [name if value == "1" else f"{name}={value}" for name, value in features.items()]
-        rows.append((f"backend {backend}", " ".join(named) or "built in"))
-    for device in _native.devices():
-        free = "" if device.kind == "cpu" else f", {decimal(device.free_bytes)} free"
-        rows.append(
-            (f"device {device.name}", f"{device.description.strip()}, {decimal(device.total_bytes)}{free}")
-        )
-    if not _native.supports_gpu():
-        rows.append(("GPU", f"none found; if there is one, {GPU_ADVICE}"))
-    try:
-        rows.append(("RPC", f"protocol {dotted(protocol_version())}"))
-    except LoadError as absence:
-        rows.append(("RPC", absence))
     places = {
         "downloads": Path(HF_HUB_CACHE),
         "converted models": cache_root() / "models",
         "snapshots": cache_root() / "snapshots",
         "sessions": store.expanduser(),
     }
-    write_table(rows + [(name, f"{path} ({_condition(path)})") for name, path in places.items()])
+    write_table(rows + [(name, f"{path} ({_size_and_access(path)})") for name, path in places.items()])
+
+
+def _hardware() -> Iterator[tuple[str, object]]:
+    for backend, features in _native.backend_features().items():
+        named = [name if value == "1" else f"{name}={value}" for name, value in features.items()]
+        yield f"backend {backend}", " ".join(named) or "built in"
+    for device in _native.devices():
+        free = "" if device.kind == "cpu" else f", {decimal(device.free_bytes)} free"
+        yield f"device {device.name}", f"{device.description.strip()}, {decimal(device.total_bytes)}{free}"
+    if not _native.supports_gpu():
+        yield "GPU", f"none found; if there is one, {GPU_ADVICE}"
+    try:
+        yield "RPC", f"protocol {dotted(protocol_version())}"
+    except LoadError as absence:
+        yield "RPC", absence
 
 
 def _fetch(source: str, quantization: str | None = None) -> Path:
@@ -111,7 +114,7 @@ def _quantization(file_type: str | None) -> str | None:
     return file_type and names.get(file_type, f"type {file_type}")
 
 
-def _condition(path: Path) -> str:
+def _size_and_access(path: Path) -> str:
     nearest = next(place for place in (path, *path.parents) if os.access(place, os.F_OK))
     size_bytes = 0
     for entry in (path, *path.rglob("*")):

@@ -4,7 +4,7 @@ import ipaddress
 import logging
 import re
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,21 +27,20 @@ from llama_actors.cli import options
 from llama_actors.cli.terminal import complain, progress_bars
 from llama_actors.engine.llama_files import only_embeds
 from llama_actors.runtime.loading import find_files
+from llama_actors.runtime.options import parse_model_options
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 _NAMED = re.compile(r"(?P<name>\w[\w.:/-]*)=(?P<source>.+)")
 
 
-def _any(text: str) -> Any:
-    return Option(help=text, rich_help_panel="All models")
+def _section(title: str) -> Callable[[str], Any]:
+    """Makes flags that --help lists under this title."""
+    return lambda text: Option(help=text, rich_help_panel=title)
 
 
-def _chat(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Models that generate")
-
-
-def _pool(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Models that embed or rerank")
+_any = _section("All models")
+_chat = _section("Models that generate")
+_pool = _section("Models that embed or rerank")
 
 
 def serve(
@@ -143,6 +142,7 @@ def warn_if_open(address: str, api_key: str | None) -> None:
 async def _open(
     stack: AsyncExitStack, source: str, for_models: Mapping[str, Any], for_pools: Mapping[str, Any]
 ) -> Model | Embedder:
+    parse_model_options(for_models)  # So that a wrong flag shows before a long download.
     with progress_bars() as show:
         files = await find_files(source, for_models, show, to_generate=False)
         found: dict[str, Any] = {"quantization": None, "progress": show}
@@ -168,6 +168,7 @@ def _by_name(arguments: list[str]) -> dict[str, str]:
 
 
 def _flags_among(context: Context, schema: type) -> dict[str, Any]:
+    """Most flags are named after an option, and go to it as they are."""
     return {name: value for name, value in context.params.items() if name in schema.__annotations__}
 
 

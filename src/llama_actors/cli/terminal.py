@@ -74,3 +74,16 @@ def progress_bars() -> Iterator[Callable[[Progress], None]]:
             bars.update(tasks[progress.stage], completed=progress.done, total=progress.total or None)
 
         yield show
+
+
+def counting_bar(*, hidden: bool) -> rich.progress.Progress:
+    """Like `progress_bars`, for work that writes to standard output meanwhile."""
+    console = Console(stderr=True)
+    return rich.progress.Progress(
+        *rich.progress.Progress.get_default_columns(),
+        rich.progress.MofNCompleteColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=hidden or not console.is_terminal,
+    )
