@@ -48,3 +48,9 @@ def test_doctor_and_the_worker_say_how_to_get_rpc_in_a_build_without_it(command,
     assert "-DGGML_RPC=ON" in command("doctor")[1]
     status, _, errors = command("rpc-worker", "--port", 0)
     assert (status, "-DGGML_RPC=ON" in errors) == (1, True)
+
+
+@pytest.mark.parametrize("start", [["embed", "m", __file__], ["serve", "m", "--port", 0]])
+def test_replicas_reach_the_model(command, start):
+    status, _, errors = command(*start, "--replicas", 2, "--rpc-servers", "a:1")
+    assert (status, "replicas cannot share rpc_servers" in errors) == (1, True)

@@ -57,6 +57,7 @@ def test_asking_for_a_gpu_too_many_lists_those_there_are(options):
     ("gpus", "options", "budget", "most", "tightest"),
     [
         ([], {}, 64, 64, "this machine"),
+        ([], {"neighbours": 4}, 16, 64, "this machine"),
         (CARDS, {"gpu_layers": 0}, 64, 64, "this machine"),
         ([device("Vulkan0", free=0, total=0)], {}, 64, 64, "this machine"),
         ([device("CUDA0", free=1)], {}, 4, 8, "CUDA0"),

@@ -43,8 +43,9 @@ def embed(
     normalize: Annotated[bool, Option(help="Scale each vector to length 1.")] = True,
     pooling: Annotated[Pooling | None, Option(help="The default is the model's.")] = None,
     workers: Annotated[int | None, Option(min=1, help="Batches computed at once.")] = None,
+    replicas: Annotated[int | None, Option(min=1, help="Processes, each with that many workers.")] = None,
     threads: Annotated[
-        int | None, Option(min=1, help="CPU threads in all. The default is one a core.")
+        int | None, Option(min=1, help="CPU threads for each replica. The default divides the cores.")
     ] = None,
     gpu_layers: options.GpuLayers = None,
     rpc_servers: options.RpcServers = None,
@@ -72,6 +73,7 @@ def embed(
                     normalize=normalize,
                     pooling=pooling.value if pooling else None,
                     workers=workers,
+                    replicas=replicas,
                     threads=threads,
                     gpu_layers=gpu_layers,
                     rpc_servers=rpc_servers,

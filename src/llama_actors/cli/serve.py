@@ -56,7 +56,10 @@ def serve(
     drain_seconds: Annotated[float, Option(min=0, help="How long requests may run on after a signal.")] = 25,
     quiet: Annotated[bool, Option("--quiet", help="Log only warnings and errors.")] = False,
     isolation: Annotated[str, _any("process, which survives a native crash, or thread.")] = "process",
-    threads: Annotated[int | None, _any("CPU threads for each model. The default is one a core.")] = None,
+    replicas: Annotated[int | None, _any("Engines for each model, each with its own weights.")] = None,
+    threads: Annotated[
+        int | None, _any("CPU threads for each replica. The default divides the cores.")
+    ] = None,
     gpu_layers: Annotated[int | None, _any("Layers on the GPU. The default is all.")] = None,
     rpc_servers: options.RpcServers = None,
     rpc_patience_seconds: Annotated[float | None, Option(help="How long a restart waits for them.")] = None,

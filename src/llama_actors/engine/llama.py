@@ -93,13 +93,15 @@ class LlamaWeights:
         if settings.draft_tokens and not context.max_drafts:
             raise LoadError("llama.cpp cannot take drafts back on this architecture; set speculation='off'")
         ram_cache_bytes = settings.ram_cache_bytes
+        if ram_cache_bytes is None:
+            ram_cache_bytes = min(1 << 30, memory_bytes // 16 // self._settings.neighbours)
         limits = Limits(
             context_size=sizes.context_size,
             slots=sizes.slots,
             cache_size=sizes.cache_size,
             batch_size=parameters.batch_size,
             threads=parameters.threads,
-            ram_cache_bytes=min(1 << 30, memory_bytes // 16) if ram_cache_bytes is None else ram_cache_bytes,
+            ram_cache_bytes=ram_cache_bytes,
             bytes_per_token=bytes_per_token,
             on_cpu=self._settings.gpu_layers == 0 or not gpus,
             rewindable=context.rewindable,

@@ -71,7 +71,8 @@ def room_for_cache(
     if part := 1 - offloaded if rooms else 1:
         rooms.append(Room(int(memory_bytes / part), int(memory_bytes / part), "this machine"))
     smallest = min(rooms, key=lambda room: room.most_bytes)
-    return Room(min(room.budget_bytes for room in rooms), smallest.most_bytes, smallest.tightest)
+    budget_bytes = min(room.budget_bytes for room in rooms) // settings.neighbours
+    return Room(budget_bytes, smallest.most_bytes, smallest.tightest)
 
 
 def label(device: Device) -> str:

@@ -11,6 +11,8 @@ class WeightsSettings(Struct, frozen=True, kw_only=True):
     split_mode: str = "layer"
     main_gpu: int = 0
     tensor_split: tuple[float, ...] = ()
+    neighbours: int = 1
+    """Hosts that share this machine's memory, this one included."""
     rpc_servers: tuple[str, ...] = ()
     rpc_patience_seconds: float = 300.0
     restarted: bool = False
