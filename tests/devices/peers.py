@@ -1,5 +1,6 @@
 """Real RPC workers, and things that only look like one, all on loopback."""
 
+import math
 import signal
 import socket
 import socketserver
@@ -11,7 +12,7 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 
 COMMAND = [sys.executable, "-m", "llama_actors.cli", "rpc-worker"]
-SET_TENSOR, GRAPH_COMPUTE, DEVICE_MEMORY, HELLO = 6, 10, 11, 14
+SET_TENSOR, GRAPH_COMPUTE, DEVICE_MEMORY, HELLO, GRAPH_RECOMPUTE = 6, 10, 11, 14, 16
 REQUEST = struct.Struct("<BQ")
 
 
@@ -104,9 +105,18 @@ class Relay(Mock):
     def __init__(self, worker, *, memory_bytes=None, silent_from=None):
         super().__init__(self._relay)
         self.commands, self.bytes = Counter(), Counter()
-        self.silent_from = silent_from
+        self._silent_from = silent_from
         self._worker = worker
         self._memory_bytes = memory_bytes
+        self._graphs_left = math.inf
+        self._released = threading.Event()
+
+    def hold_after(self, graphs):
+        """So that a stream cannot finish before the test is ready."""
+        self._graphs_left = graphs
+
+    def release(self):
+        self._released.set()
 
     def _relay(self, reader, client):
         with socket.create_connection(("127.0.0.1", self._worker.port)) as server:
@@ -125,7 +135,10 @@ class Relay(Mock):
             body = reader.read(size)
             self.commands[command] += 1
             self.bytes[command] += size
-            if command == self.silent_from:
+            self._graphs_left -= command in (GRAPH_COMPUTE, GRAPH_RECOMPUTE)
+            if self._graphs_left < 0:
+                self._released.wait()
+            if command == self._silent_from:
                 reader.read()
             elif command == DEVICE_MEMORY and self._memory_bytes:
                 client.sendall(struct.pack("<3Q", 16, self._memory_bytes, self._memory_bytes))

@@ -12,17 +12,17 @@ from tests.support.driving import GREEDY, assert_same, drain, fresh, open_tiny, 
 from tests.support.tiny import words
 
 pytestmark = pytest.mark.anyio
-LONG = GREEDY | {"max_tokens": 400}
+LONG = GREEDY | {"max_tokens": 60}
 
 
 async def test_an_outage_costs_one_restart_however_long_and_streams_go_on(dense, workers, caplog):
-    with Worker() as victim:
-        async with open_tiny(
-            dense, rpc_servers=[workers[0].address, victim.address], max_restarts=1
-        ) as model:
+    with Relay(workers[0]) as survivor, Worker() as victim:
+        async with open_tiny(dense, rpc_servers=[survivor.address, victim.address], max_restarts=1) as model:
+            survivor.hold_after(graphs=20)
             async with model.stream(words(9), **LONG) as stream:
                 head = await read(stream, 2)
                 victim.kill()
+                survivor.release()
                 with Mock(hang_up, victim.port) as stranger:
                     await until(lambda: stranger.connections > 3)
                     async with model.stream("Cancelled while there is no server.") as impatient:
@@ -39,14 +39,14 @@ async def test_an_outage_costs_one_restart_however_long_and_streams_go_on(dense,
 
 async def test_a_frozen_server_is_noticed_and_waited_for(dense, workers, caplog):
     with Relay(workers[0]) as relay:
-        async with (
-            open_tiny(dense, rpc_servers=[relay.address], hang_seconds=2) as model,
-            model.stream(words(9), **LONG) as stream,
-        ):
-            head, greetings = await read(stream, 2), relay.commands[HELLO]
-            with workers[0].stopped():
-                await until(lambda: relay.commands[HELLO] > greetings)
-            pieces, _ = await drain(stream)
+        async with open_tiny(dense, rpc_servers=[relay.address], hang_seconds=2) as model:
+            relay.hold_after(graphs=20)
+            async with model.stream(words(9), **LONG) as stream:
+                head, greetings = await read(stream, 2), relay.commands[HELLO]
+                with workers[0].stopped():
+                    relay.release()
+                    await until(lambda: relay.commands[HELLO] > greetings)
+                pieces, _ = await drain(stream)
     assert head + "".join(pieces) == (await fresh(dense, words(9), **LONG)).text
     assert "no progress" in caplog.text
 
@@ -66,7 +66,7 @@ async def test_a_model_gives_up_when_its_patience_runs_out(dense):
 
 async def test_a_model_that_waits_for_its_server_can_be_closed(dense, monkeypatch):
     # Or its worker would be killed in the end, whatever it did.
-    monkeypatch.setattr("llama_actors.transport.process._EXIT_SECONDS", 1e6)
+    monkeypatch.setattr("llama_actors.transport.process.EXIT_SECONDS", 1e6)
     with Worker() as victim:
         model = await (opening := open_tiny(dense, rpc_servers=[victim.address])).__aenter__()
         victim.kill()
@@ -78,7 +78,7 @@ async def test_a_model_that_waits_for_its_server_can_be_closed(dense, monkeypatc
 
 
 async def test_a_load_that_is_stuck_on_a_silent_server_can_be_cancelled(dense, workers, monkeypatch):
-    monkeypatch.setattr("llama_actors.transport.process._EXIT_SECONDS", 1e6)
+    monkeypatch.setattr("llama_actors.transport.process.EXIT_SECONDS", 1e6)
     with Relay(workers[0], silent_from=GRAPH_COMPUTE) as relay, anyio.CancelScope() as scope:
 
         def cancel_once_stuck(progress):
