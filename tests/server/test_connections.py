@@ -6,8 +6,9 @@ import anyio
 import openai
 import pytest
 
-from llama_actors import open_embedder
+from llama_actors import open_embedder, open_model
 from llama_actors.server import admission, exchange
+from llama_actors.testing import Script
 from tests.embeddings.encoders import mixed_texts
 from tests.server.serving import HELLO, chat, collect, posting, serving, status_of, until_counted
 from tests.support.driving import open_tiny, until, until_idle
@@ -80,6 +81,16 @@ async def test_more_choices_than_could_ever_wait_are_not_worth_retrying(model):
         with pytest.raises(openai.BadRequestError) as caught:
             await chat(client, n=5)
     assert caught.value.param == "n"
+
+
+async def test_the_slots_of_every_replica_take_requests():
+    async with (
+        open_model(Script("Hi."), slots=2, replicas=2) as model,
+        serving({"chat": model}, max_queue=0) as client,
+    ):
+        assert len((await chat(client, n=4)).choices) == 4
+        with pytest.raises(openai.BadRequestError, match=r"the queue \(4\)"):
+            await chat(client, n=5)
 
 
 async def test_a_body_over_the_limit_is_refused_declared_or_not(model):

@@ -56,7 +56,8 @@ class Admission:
 
     def capacity(self, model: Model | Embedder) -> int:
         """Each model has a queue of its own, so a flood at one leaves the others open."""
-        return self._max_queue + (model.info.slots if isinstance(model, Model) else model.info.workers)
+        at_once = model.info.slots if isinstance(model, Model) else model.info.workers
+        return self._max_queue + at_once * model.info.replicas
 
     @contextmanager
     def places(self, model: Model | Embedder, count: int = 1) -> Iterator[None]:
