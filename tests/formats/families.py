@@ -111,6 +111,17 @@ TEMPLATES = {
 }
 
 
+def merged(parts: list[Any]) -> list[Any]:
+    """With neighbouring pieces joined, and without the random ids."""
+    whole: list[Any] = []
+    for kind, run in groupby(parts, type):
+        if kind is ToolCall:
+            whole += [replace(call, id="") for call in run]
+        else:
+            whole.append(kind("".join(part.text for part in run)))
+    return whole
+
+
 class Family:
     def __init__(self, name: str) -> None:
         self.format = choose_format(TEMPLATES[name])
@@ -131,16 +142,8 @@ class Family:
     def parsed(
         self, *pieces: str, tools: Any = TOOLS, prompt: str | None = None, answer: bool = False
     ) -> list[Any]:
-        """With neighbouring pieces joined, and without the random ids."""
         parser = self.format.parser(self.prompt if prompt is None else prompt, tools, answer)
-        parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish()
-        merged = []
-        for kind, run in groupby(parts, type):
-            if kind is ToolCall:
-                merged += [replace(call, id="") for call in run]
-            else:
-                merged.append(kind("".join(part.text for part in run)))
-        return merged
+        return merged([part for piece in pieces for part in parser.feed(piece)] + parser.finish())
 
     def _render(self, messages: list[Message], **variables: Any) -> str:
         prepared = self.format.prepare([as_dict(message) for message in messages], TOOLS, None)
