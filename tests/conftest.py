@@ -1,7 +1,24 @@
+import signal
+
 import pytest
+from hypothesis import HealthCheck, settings
 
 from llama_actors.models import resolve
 from tests.support import tiny
+
+# Fixed seeds, and no verdict that depends on speed. --hypothesis-profile=search looks for new faults.
+settings.register_profile(
+    "suite", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.register_profile("search", settings.get_profile("suite"), derandomize=False, max_examples=2000)
+settings.load_profile("suite")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_works():
+    """A shell's background job ignores SIGINT, and so would every program that a test starts."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module", params=["asyncio", "trio"])
