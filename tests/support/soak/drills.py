@@ -1,14 +1,8 @@
-"""Seeded fault runs. The suite runs a few rounds of each, and `make soak` runs many.
+"""Drills: one kind of fault each, at chosen points or at a rate that the mix does not reach."""
 
-Usage: python -m tests.support.soak [cancels=N] [worker_kills=N] [application_kills=N]
-"""
-
-import os
 import random
-import signal
 import subprocess
 import sys
-import tempfile
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,6 +13,7 @@ from llama_actors import MTP
 from tests.support import tiny
 from tests.support.driving import GREEDY, assert_same, drain, gather, open_tiny, until, until_idle
 from tests.support.gate import gate
+from tests.support.soak.sabotage import kill_worker
 from tests.support.tiny import words
 
 # The backend call at which the decode thread is held when the cancel comes, and how many pass before it.
@@ -31,7 +26,7 @@ PHASES = {
 }
 
 
-async def cancels(folder, rounds, seed=0):
+async def cancels(folder: Path, rounds: int, seed: int | str = 0) -> Counter[str]:
     """Cancel an MTP turn in a chosen phase, take another at once, and compare with an undisturbed model."""
     rng, counts, expected = random.Random(seed), Counter(), {}
     path = tiny.write_hybrid(folder / "hybrid.gguf")
@@ -73,7 +68,7 @@ async def cancels(folder, rounds, seed=0):
     return counts
 
 
-async def worker_kills(folder, kills, seed=0):
+async def worker_kills(folder: Path, kills: int, seed: int | str = 0) -> Counter[str]:
     """Kill the worker under eight sampled streams. Each must come out as if nothing had happened."""
     rng, counts = random.Random(seed), Counter()
     path = tiny.write_hybrid(folder / "hybrid.gguf")
@@ -94,8 +89,7 @@ async def worker_kills(folder, kills, seed=0):
         while counts["kills"] < kills:
             goal = model.stats().completion_tokens + rng.randint(100, 600)
             await until(lambda: model.stats().completion_tokens > goal)  # noqa: B023
-            os.kill(victim := model.stats().pid, signal.SIGKILL)
-            await until(lambda: model.stats().pid != victim)
+            await kill_worker(model, rng)
             counts["kills"] += 1
 
     async with open_tiny(path, isolation="process", slots=8, speculation=MTP(), max_restarts=10**6) as model:
@@ -124,7 +118,7 @@ anyio.run(main)
 """
 
 
-async def application_kills(folder, kills, seed=0):
+async def application_kills(folder: Path, kills: int, seed: int | str = 0) -> Counter[str]:
     """Kill a program while it chats. Every turn that it had acknowledged must be in the store."""
     rng, acknowledged = random.Random(seed), []
     path, store = tiny.write_dense(folder / "dense.gguf"), folder / "chats.db"
@@ -146,11 +140,3 @@ async def application_kills(folder, kills, seed=0):
             stored |= {(name, *pair) for pair in zip(texts[::2], texts[1::2], strict=True)}
     assert {(name, f"{life} {number}", text) for name, life, number, text in acknowledged} <= stored
     return Counter(kills=kills, acknowledged=len(acknowledged))
-
-
-if __name__ == "__main__":
-    runs = {"cancels": cancels, "worker_kills": worker_kills, "application_kills": application_kills}
-    for argument in sys.argv[1:] or ["cancels=10000", "worker_kills=100", "application_kills=100"]:
-        name, count = argument.split("=")
-        with tempfile.TemporaryDirectory() as scratch:
-            print(f"{name}: no faults in", dict(anyio.run(runs[name], Path(scratch), int(count))), flush=True)
