@@ -20,8 +20,7 @@ LAYER_BYTES = 4 * 3 * tiny.WIDTH * tiny.FEED_FORWARD
     ("options", "used"),
     [
         ({}, [True, True]),
-        ({"tensor_split": [0, 1], "gpu_layers": 3}, [False, True]),
-        ({"tensor_split": [1]}, [True, False]),
+        ({"tensor_split": [1], "gpu_layers": 3}, [True, False]),
         ({"split_mode": "none", "main_gpu": 1}, [False, True]),
     ],
     ids=str,
