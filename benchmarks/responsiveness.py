@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from asyncio.subprocess import PIPE
 from contextlib import nullcontext
 from functools import partial
 from statistics import quantiles
@@ -10,11 +11,19 @@ from time import perf_counter
 from benchmarks.generation import TOPICS
 from benchmarks.harness import Contenders, Figures, Goal, Setup, filler, workload
 from benchmarks.peers import OURS, Peer, contending, open_ours
+from benchmarks.rounds import peak_memory
 
 _LAG = "lag at p99, ms"
 _TICK_SECONDS = 0.005
 _IMPORT = "import, ms"
 _DEPENDENCIES = "anyio, msgspec, structlog"
+_IMPORTING = """
+import time
+began = time.perf_counter()
+import {modules}
+print(time.perf_counter() - began, flush=True)
+input()
+"""
 
 
 @workload("lag", seconds=25, goals=[Goal(_LAG, at_most=5)])
@@ -47,12 +56,11 @@ def importing(setup: Setup) -> Contenders:
     """
 
     async def measure(modules: str, number: int) -> Figures:
-        program = (
-            f"from time import perf_counter as now; began = now(); import {modules}; print(now() - began)"
-        )
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, "-c", program, stdout=asyncio.subprocess.PIPE
-        )
-        return {_IMPORT: 1000 * float((await process.communicate())[0])}
+        program = _IMPORTING.format(modules=modules)
+        process = await asyncio.create_subprocess_exec(sys.executable, "-c", program, stdin=PIPE, stdout=PIPE)
+        assert process.stdout
+        figures = {_IMPORT: 1000 * float(await process.stdout.readline()), **peak_memory(process.pid)}
+        await process.communicate(b"\n")
+        return figures
 
     return {modules: nullcontext(partial(measure, modules)) for modules in (OURS, _DEPENDENCIES)}

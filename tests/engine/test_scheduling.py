@@ -63,6 +63,15 @@ def test_chunks_follow_the_measured_speed(row_seconds, rows):
     assert bench.batch_rows[-1] == rows
 
 
+@pytest.mark.parametrize(("has_stream", "rows"), [(False, 64), (True, 28)])
+def test_a_step_stretches_further_for_a_tile_when_no_stream_waits_for_it(has_stream, rows):
+    bench = Bench(budget=0.2, batch_size=512, cost=lambda count: count * 0.0065)
+    bench.submit(0, prompt(0, 3), max_tokens=100 if has_stream else 1)
+    bench.submit(1, prompt(1, 2000))
+    bench.step(12)
+    assert bench.batch_rows[-1] == rows
+
+
 def test_a_waiting_request_that_is_cancelled_is_never_evaluated():
     bench = Bench(slots=1)
     bench.submit(0, prompt(0, 5), max_tokens=10)
@@ -102,13 +111,14 @@ def test_under_pressure_the_least_urgent_request_pauses_and_nothing_is_computed_
 
 
 @pytest.mark.parametrize("rewindable", [True, False])
-def test_requests_that_arrive_together_compute_their_common_prefix_once(rewindable):
+@pytest.mark.parametrize("common", [300, 4 * 64 + 20])
+def test_requests_that_arrive_together_compute_their_common_prefix_once(rewindable, common):
     bench = Bench(slots=4, rewindable=rewindable, ram_cache_bytes=10**6)
     for request in range(8):
-        bench.submit(request, prompt(99, 300) + prompt(request, 10), max_tokens=1)
+        bench.submit(request, prompt(99, common) + prompt(request, 10), max_tokens=1)
     bench.finish()
-    assert sum(bench.batch_rows) == 300 + 8 * 10
-    assert bench.cache.kv_bytes <= 300 + 4 * 10
+    assert sum(bench.batch_rows) == common + 8 * 10
+    assert bench.cache.kv_bytes <= common + 4 * 10
 
 
 def test_followers_carry_on_when_their_leader_is_cancelled():
@@ -137,3 +147,12 @@ def test_a_prefix_restored_from_ram_shares_cells_with_its_twin_in_a_slot():
         bench.submit(request, prompt(99, 300) + prompt(ord(owner), 50 + request), max_tokens=1, owner=owner)
         bench.finish()
     assert (bench.batch_rows[-1], bench.cache.kv_bytes) == (3, 300 + 52 + 53)
+
+
+@pytest.mark.parametrize(("on_cpu", "rows"), [(True, 5), (False, 25)])
+def test_on_a_cpu_even_a_short_turn_is_worth_restoring_behind_a_long_system_prompt(on_cpu, rows):
+    bench = Bench(slots=1, on_cpu=on_cpu, ram_cache_bytes=10**6)
+    for request, (owner, length) in enumerate([("a", 20), ("b", 20), ("a", 25)]):
+        bench.submit(request, prompt(999, 600) + prompt(ord(owner), length), max_tokens=1, owner=owner)
+        bench.finish()
+    assert bench.batch_rows[-1] == rows

@@ -9,7 +9,8 @@ from llama_actors.engine.waiting import WaitingLine
 
 _HEADROOM_TOKENS = 64
 """Room to grow that a job must find beyond its prompt, so that it is not paused as soon as it starts."""
-_WORTH_WAITING_TOKENS = 32
+_WORTH_WAITING_TOKENS = 8
+"""Waiting costs a job one step. Not waiting costs every follower these tokens, and everyone that time."""
 
 
 class Admission:

@@ -1,9 +1,13 @@
 """Sizes steps from the measured time of earlier ones."""
 
 TILE_ROWS = 64
-"""llama.cpp's CPU attention works on tiles of this many rows, and is far slower below one."""
+"""llama.cpp's CPU attention works on tiles of this many rows, and is slower below one."""
+_BLOCK_ROWS = 4
+"""Its matrix products work on blocks of this many, and read the weights again for any left over."""
 _FEWEST_PROMPT_ROWS = 16
-_STRETCH_FOR_A_TILE = 3
+_STRETCH_ALONE = 3
+_STRETCH_BESIDE_STREAMS = 1.5
+"""How many times its budget a step may take for the sake of a whole tile."""
 
 
 class Pacer:
@@ -17,13 +21,12 @@ class Pacer:
         self._batch_size = batch_size
         self._row_seconds = budget_seconds / TILE_ROWS if budget_seconds < float("inf") else 0
 
-    def rows(self, streams: int) -> int:
+    def rows(self, streams: int, *, holds_up_streams: bool) -> int:
         """How many tokens the next step may hold, `streams` of them being running streams'."""
         affordable = min(self._budget_seconds / max(self._row_seconds, 1e-9), 2 * self._batch_size)
-        if affordable * _STRETCH_FOR_A_TILE >= TILE_ROWS:
-            rows = max(int(affordable) // TILE_ROWS, 1) * TILE_ROWS
-        else:
-            rows = int(affordable)
+        stretch = _STRETCH_BESIDE_STREAMS if holds_up_streams else _STRETCH_ALONE
+        unit = TILE_ROWS if affordable * stretch >= TILE_ROWS else _BLOCK_ROWS
+        rows = max(int(affordable) // unit, 1) * unit
         return min(max(rows, streams + _FEWEST_PROMPT_ROWS), self._batch_size)
 
     def record(self, rows: int, prompt_rows: int, seconds: float) -> None:

@@ -93,7 +93,8 @@ class Scheduler:
             if takes_turns and self._streams_had_turn:
                 step.streams.clear()
             if not (takes_turns and step.streams):
-                self._add_chunks(step, prefilling)
+                rows = self._pacer.rows(len(step.streams), holds_up_streams=bool(streams))
+                self._add_chunks(step, prefilling, rows)
         self._streams_had_turn = bool(step.streams)
         for part in step.parts:
             if part.job in self._unannounced:
@@ -175,9 +176,9 @@ class Scheduler:
         together = self._cache.cells_of([*chunks, *(job.claim for job in streams)])
         return together - self._cache.cells_of(chunks) > _MOST_MASKED_CELLS
 
-    def _add_chunks(self, step: Step, prefilling: list[Job]) -> None:
+    def _add_chunks(self, step: Step, prefilling: list[Job], most_rows: int) -> None:
         streams = len(step.streams)
-        rows = min(self._pacer.rows(streams), streams + sum(job.remaining for job in prefilling))
+        rows = min(most_rows, streams + sum(job.remaining for job in prefilling))
         self._cache.make_room(rows)
         rows = min(rows, self._cache.free_cells) - streams
         for job in sorted(prefilling, key=_prefill_order):

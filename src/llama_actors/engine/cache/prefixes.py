@@ -14,8 +14,9 @@ from llama_actors.engine.tokens import Tokens, common_length
 
 _WORTH_KEEPING_TOKENS = 64
 _CHECKPOINTS_PER_SLOT = 4
-_RESTORE_ADVANTAGE = 16
-"""Restoring a token is at least this many times cheaper than computing it, even on a GPU."""
+_RESTORE_ADVANTAGE_ON_CPU = 128
+_RESTORE_ADVANTAGE_ON_GPU = 16
+"""Restoring a token is at least this many times cheaper than computing it."""
 
 
 @dataclass(eq=False)
@@ -169,6 +170,7 @@ class PrefixCache:
         elif self._folder:
             saved += self._folder.near(self._limits.fingerprint, claim.scope, claim.tokens)
         room = self.reclaimable_cells() if saved else 0
+        advantage = _RESTORE_ADVANTAGE_ON_CPU if self._limits.on_cpu else _RESTORE_ADVANTAGE_ON_GPU
 
         best: Prefix | None = None
         best_length = 0
@@ -177,7 +179,7 @@ class PrefixCache:
         for prefix in [*in_slots, *saved]:
             gain = prefix.usable(claim.tokens, rewindable=self._limits.rewindable) - best_length
             size = 0 if isinstance(prefix, Slot) else len(prefix.tokens)
-            cost = 0 if isinstance(best, Snapshot | SnapshotFile) else size // _RESTORE_ADVANTAGE
+            cost = 0 if isinstance(best, Snapshot | SnapshotFile) else size // advantage
             if gain > cost and size <= room:
                 best, best_length = prefix, best_length + gain
         return best, best_length
