@@ -42,7 +42,7 @@ def draw(panels: Sequence[Panel]) -> str:
 
 def _shapes(panel: Panel) -> Iterator[str]:
     result = panel.result
-    values = {name: value for name in result.runs if (value := result.typical(name, panel.figure))}
+    values = result.typical(panel.figure)
     better = "more" if "/s" in panel.figure else "less"
     yield f'<text x="16" y="28" font-size="14" font-weight="bold">{escape(panel.title)}</text>'
     yield f'<text x="16" y="45" fill="#57606a">{escape(panel.figure)} ({better} is better)</text>'

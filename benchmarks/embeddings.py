@@ -41,7 +41,7 @@ async def rate(embed: Callable[[list[str]], Awaitable[Sized]], count: int, numbe
 
 @workload(
     "embed",
-    seconds=100,
+    seconds=110,
     goals=[Goal(_RATE, [SERVER, PYTHON, _PYTHON_FLASH], at_least=1.7), Goal(_RATE, [BARE], at_least=0.9)],
     most_rounds={SERVER: 3, PYTHON: 2},
 )
@@ -65,9 +65,11 @@ def throughput(setup: Setup) -> Contenders:
             await peer.embed(mixed_texts(16, -1))
             yield play
 
+    ours = partial(open_embedder, setup.model, threads=setup.threads)
     python = partial(open_llama_cpp_python, setup, embedding=True, n_ctx=512)
     return {
-        OURS: embedding(open_embedder(setup.model, threads=setup.threads)),
+        OURS: embedding(ours()),
+        f"{OURS}, worker per core": embedding(ours(workers=setup.threads)),
         BARE: embedding(open_bare_loop(setup, "embed")),
         _PYTHON_FLASH: embedding(python(flash_attn=True)),
         SERVER: embedding(open_llama_server(setup, embedding=True, n_parallel=-1, n_ctx=0)),  # Its defaults.

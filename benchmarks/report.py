@@ -45,15 +45,12 @@ def goals(measured: Sequence[tuple[Workload, Result]]) -> str:
 
 def section(workload: Workload, result: Result) -> str:
     figures = list(dict.fromkeys(figure for runs in result.runs.values() for figure in runs[0]))
-    rows = [
-        [figure, contender, number(typical), *_compared(result, contender, figure)]
-        for figure in sorted(figures, key=lambda figure: figure == PEAK_MEMORY)
-        for contender in result.runs
-        if (typical := result.typical(contender, figure)) is not None
-    ]
-    for row, previous in reversed(list(zip(rows[1:], rows, strict=False))):
-        if row[0] == previous[0]:
-            row[0] = ""
+    rows = []
+    for figure in sorted(figures, key=lambda figure: figure == PEAK_MEMORY):
+        for place, (contender, value) in enumerate(result.typical(figure).items()):
+            rows.append(
+                ["" if place else figure, contender, number(value), *_compared(result, contender, figure)]
+            )
     parts = [
         f"## {_title(workload)}",
         (getdoc(workload.contenders) or "").partition("\n\n")[2],
@@ -77,12 +74,12 @@ def _compared(result: Result, contender: str, figure: str) -> list[str]:
 def _judged(goal: Goal, result: Result) -> list[str]:
     unit = _TIMES if goal.against else ""
     bounds = [
-        f"{words} {_quantity(bound, unit)}"
+        f"{words} 1/{1 / bound:g}" if _reads_better_inverted(bound, unit) else f"{words} {bound:g}{unit}"
         for words, bound in [("at least", goal.at_least), ("at most", goal.at_most)]
         if bound is not None
     ]
     if (verdict := result.judge(goal)) is None:
-        return [", ".join(goal.against), " and ".join(bounds), "not measured", ""]
+        return ["; ".join(goal.against), " and ".join(bounds), "not measured", ""]
     rival = f"the best peer: {verdict.rival}" if len(goal.against) > 1 else verdict.rival or ""
     met = ("yes" if verdict.met else "**no**") + ("" if verdict.certain else ", within the noise")
     return [rival, " and ".join(bounds), _with_interval(verdict.estimate, unit), met]
@@ -90,12 +87,11 @@ def _judged(goal: Goal, result: Result) -> list[str]:
 
 def _with_interval(estimate: Estimate, unit: str) -> str:
     inverted = _reads_better_inverted(estimate.value, unit)
-    ends = [f"1/{number(1 / end)}" if inverted else number(end) for end in estimate.interval or ()]
-    return _quantity(estimate.value, unit) + (f" ({' to '.join(ends)})" if ends else "")
-
-
-def _quantity(value: float, unit: str) -> str:
-    return f"1/{number(1 / value)}" if _reads_better_inverted(value, unit) else number(value) + unit
+    middle, *ends = (
+        f"1/{number(1 / value)}" if inverted else number(value)
+        for value in (estimate.value, *(estimate.interval or ()))
+    )
+    return middle + ("" if inverted else unit) + (f" ({' to '.join(ends)})" if ends else "")
 
 
 def _reads_better_inverted(value: float, unit: str) -> bool:

@@ -7,7 +7,7 @@ from statistics import fmean, median, stdev
 
 import msgspec
 
-from benchmarks.harness import PEAK_MEMORY, Goal
+from benchmarks.harness import PEAK_MEMORY, Figures, Goal
 
 FOLDER = Path(__file__).parent / "measured"
 _STUDENT_T = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23]
@@ -32,7 +32,7 @@ class Verdict:
 
 class Result(msgspec.Struct):
     conditions: str
-    runs: dict[str, list[dict[str, float]]]
+    runs: dict[str, list[Figures]]
     """Each contender's figures, by round. The first contender is the subject."""
 
     @classmethod
@@ -51,9 +51,10 @@ class Result(msgspec.Struct):
     def values(self, contender: str, figure: str) -> list[float]:
         return [figures[figure] for figures in self.runs.get(contender, []) if figure in figures]
 
-    def typical(self, contender: str, figure: str) -> float | None:
-        values = self.values(contender, figure)
-        return (max if figure == PEAK_MEMORY else median)(values) if values else None
+    def typical(self, figure: str) -> dict[str, float]:
+        """Of each contender that has this figure."""
+        summarize = max if figure == PEAK_MEMORY else median
+        return {name: summarize(values) for name in self.runs if (values := self.values(name, figure))}
 
     def ratio(self, rival: str, figure: str) -> Estimate | None:
         """The subject's figure over the rival's, round by round."""
@@ -91,4 +92,4 @@ def geometric_mean(values: list[float]) -> Estimate | None:
 
 def number(value: float) -> str:
     """To three significant digits, or whole."""
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"

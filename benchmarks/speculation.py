@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.generation import RATE, streams
 from benchmarks.harness import Contenders, Figures, Setup, workload
@@ -63,7 +64,7 @@ def acceptance(setup: Setup) -> Contenders:
         accepted, drafted = sum(trace.accepted for trace in traces), sum(trace.drafted for trace in traces)
         return {"accepted, %": 100 * accepted / drafted}
 
-    drafting = {"speculative.types": [_DRAFT_MTP], "speculative.draft.n_max": 3}
+    drafting: dict[str, Any] = {"speculative.types": [_DRAFT_MTP], "speculative.draft.n_max": 3}
     return {
         OURS: contending(on_hybrid(partial(open_ours, speculation=MTP(3))), measure),
         SERVER: contending(on_hybrid(partial(open_llama_server, **drafting)), measure),

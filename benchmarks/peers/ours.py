@@ -41,7 +41,12 @@ class Ours(Peer):
 @asynccontextmanager
 async def open_ours(setup: Setup, **options: Any) -> AsyncIterator[Ours]:
     """Speculation is off unless it is asked for, as it is in llama-server."""
-    defaults = {"slots": SLOTS, "context_size": CONTEXT_SIZE, "threads": setup.threads, "speculation": "off"}
+    defaults: dict[str, Any] = {
+        "slots": SLOTS,
+        "context_size": CONTEXT_SIZE,
+        "threads": setup.threads,
+        "speculation": "off",
+    }
     banned = end_tokens(setup)
     async with open_model(setup.model, **defaults | options) as model:
         yield Ours(model, banned)
