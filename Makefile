@@ -11,8 +11,11 @@ RELEASE_FLAGS := -DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=
 LLAMA_FLAGS := $(strip -DGGML_RPC=ON -DLLAVA_BUILD=OFF $(if $(RELEASE),$(RELEASE_FLAGS)) $(CMAKE_ARGS))
 
 # llama.cpp takes minutes to compile, so every checkout shares one build for each pin and set of flags.
+# Machines can share a home folder too, and a native build may use all that its CPU has.
 BUILDS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/llama_actors/build
-llama_ROOT ?= $(BUILDS)/$(PIN)-$(firstword $(shell echo '$(LLAMA_FLAGS)' | cksum))
+NATIVE_CPU = $(firstword $(shell cc -march=native -dM -E - </dev/null 2>&1 | LC_ALL=C sort | cksum))
+CPU := $(if $(findstring GGML_NATIVE=OFF,$(LLAMA_FLAGS)),$(shell uname -m),$(NATIVE_CPU))
+llama_ROOT ?= $(BUILDS)/$(PIN)-$(firstword $(shell echo '$(LLAMA_FLAGS)' | cksum))-$(CPU)
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR) $(SANITIZE)' | cksum))
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* vendor/llama.cpp/*)
 
