@@ -36,7 +36,7 @@ from llama_actors.generation.options import RequestOptions
 from llama_actors.generation.stream import Stream
 from llama_actors.messages import Message, ToolCall
 from llama_actors.progress import Progress
-from llama_actors.replies import Done, Logprob, Reasoning, Reply, Text, Timings, Usage
+from llama_actors.replies import Done, Event, Logprob, Reasoning, Reply, Text, Timings, Usage
 from llama_actors.runtime.handle import Model
 from llama_actors.runtime.options import MTP, ModelOptions, PromptLookup
 from llama_actors.runtime.spec import ModelSpec, open_model
@@ -63,6 +63,7 @@ __all__ = [
     "EmbedderStats",
     "EmbeddingStream",
     "Embeddings",
+    "Event",
     "InvalidConstraint",
     "InvalidOutput",
     "LlamaError",

@@ -2,6 +2,7 @@ import pytest
 
 from tests.embeddings.conftest import bench, encoder
 from tests.replicas import nodes
+from tests.replicas.brake import BrakedSpec
 
 __all__ = ["bench", "encoder"]
 
@@ -13,3 +14,10 @@ def cluster():
         running.add(num_cpus=2, num_gpus=1)
         running.add(num_cpus=2)
         yield running
+
+
+@pytest.fixture(scope="module")
+def braked():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("llama_actors.runtime.actor.ModelHostSpec", BrakedSpec)
+        yield

@@ -10,6 +10,7 @@ import pytest
 from llama_actors import MTP, ActorStopped, InvalidConstraint, LoadError, Ray, open_embedder
 from llama_actors.engine.protocol import Closed
 from tests.embeddings.encoders import mixed_texts
+from tests.replicas.brake import slow_motion
 from tests.support.driving import (
     GREEDY,
     assert_same,
@@ -26,7 +27,7 @@ from tests.support.tiny import words
 
 pytestmark = pytest.mark.anyio
 
-SAMPLED = {"max_tokens": 500, "temperature": 1, "seed": 5, "repeat_penalty": 1.2, "logprobs": True}
+SAMPLED = {"max_tokens": 300, "temperature": 1, "seed": 5, "repeat_penalty": 1.2, "logprobs": True}
 
 
 @pytest.fixture(scope="module", params=["thread", "process", pytest.param("ray", marks=pytest.mark.ray)])
@@ -38,7 +39,7 @@ def isolation(request):
 
 
 @pytest.fixture(scope="module")
-async def model(hybrid, isolation):
+async def model(anyio_backend, hybrid, isolation, braked):
     options = {"isolation": isolation, "replicas": 2, "speculation": MTP(), "max_restarts": 20}
     async with open_tiny(hybrid, **options) as opened:
         yield opened
@@ -71,19 +72,21 @@ async def test_concurrent_requests_spread_out_and_give_a_lone_engines_text(model
 
 
 async def test_a_cancel_ends_in_one_done_and_stops_the_engine(model):
-    async with model.stream(words(9), **GREEDY) as stream:
-        head = await read(stream, 2)
-        stream.cancel()
-        pieces, reply = await drain(stream)
+    with slow_motion(model):
+        async with model.stream(words(9), **GREEDY) as stream:
+            head = await read(stream, 2)
+            stream.cancel()
+            pieces, reply = await drain(stream)
     assert (reply.finish_reason, reply.text) == ("cancelled", head + "".join(pieces))
     assert model.stats().active == 0
 
 
 async def test_a_session_is_reused_at_once_after_each_cancel(model, hybrid):
     chat = await model.session("impatient")
-    for _ in range(10):
-        async with chat.stream(words(9), **GREEDY) as stream:
-            await read(stream, 1)
+    with slow_motion(model):
+        for _ in range(4):
+            async with chat.stream(words(9), **GREEDY) as stream:
+                await read(stream, 1)
     reply = await chat.send(words(9), **GREEDY, max_tokens=20)
     assert_same(reply, await fresh(hybrid, words(9), max_tokens=20))
     assert len(chat.history) == 2
@@ -110,9 +113,10 @@ async def test_streams_move_when_a_replica_dies_and_it_is_replaced(model, hybrid
     restarts = model.stats().restarts
     chats = [await model.session("shared"), await model.session("dedicated", dedicated=True)]
     starters = [model.stream, model.stream, *(chat.stream for chat in chats)]
-    streams = [await start(words(9), **SAMPLED).__aenter__() for start in starters]
-    heads = [await read(stream, 1) for stream in streams]
-    kill(model._service.engines.place_of(chats[1]._actor.engine))
+    with slow_motion(model):
+        streams = [await start(words(9), **SAMPLED).__aenter__() for start in starters]
+        heads = [await read(stream, 1) for stream in streams]
+        kill(model._service.engines.place_of(chats[1]._actor.engine))
     results = await gather(*map(drain, streams))
 
     expected = await fresh(hybrid, words(9), **SAMPLED)
@@ -125,11 +129,12 @@ async def test_streams_move_when_a_replica_dies_and_it_is_replaced(model, hybrid
 
 
 async def test_a_cancel_that_a_dead_replica_never_answers_still_ends(model):
-    async with model.stream(words(9), **GREEDY) as stream:
-        await read(stream, 1)
-        kill(busy_replica(model))
-        stream.cancel()
-        assert (await drain(stream))[1].finish_reason == "cancelled"
+    with slow_motion(model):
+        async with model.stream(words(9), **GREEDY) as stream:
+            await read(stream, 1)
+            kill(busy_replica(model))
+            stream.cancel()
+            assert (await drain(stream))[1].finish_reason == "cancelled"
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"], scope="module")
@@ -148,7 +153,7 @@ class TestOpeningAndClosing:
         options = {"isolation": isolation, "store": tmp_path / "chats.db", "cache_dir": tmp_path}
         async with open_tiny(dense, **options) as model:
             await (await model.session("alice")).send(words(30), max_tokens=4)
-            stream = await model.stream(words(9), **GREEDY).__aenter__()
+            stream = await model.stream(words(9), **GREEDY).__aenter__()  # The block ends before it can.
         assert isinstance(await outcome(drain(stream)), ActorStopped)
         assert list(tmp_path.glob("*.kv"))
 

@@ -4,11 +4,13 @@ import os
 import signal
 import sys
 from collections import Counter
+from pathlib import Path
 
 import anyio
 import pytest
 
 from llama_actors import LoadError, Ray
+from tests.replicas.brake import slow_motion
 from tests.support.driving import assert_same, drain, fresh, gather, open_tiny, read, until
 from tests.support.tiny import words
 
@@ -17,11 +19,15 @@ pytestmark = [pytest.mark.ray, pytest.mark.anyio, pytest.mark.parametrize("anyio
 SAMPLED = {"max_tokens": 400, "temperature": 1, "seed": 5, "logprobs": True}
 
 
+def is_gone(pid):
+    return not Path(f"/proc/{pid}").exists()
+
+
 def serving(model):
     return [replica for replica in model.stats().replicas if replica.serving]
 
 
-async def test_a_node_dies_under_load_and_its_replicas_come_back_on_a_new_one(cluster, dense):
+async def test_a_node_dies_under_load_and_its_replicas_come_back_on_a_new_one(cluster, braked, dense):
     expected = await fresh(dense, words(9), **SAMPLED)
     pair = [cluster.add(num_cpus=2, resources={"doomed": 2}) for _ in range(2)]
     isolation = Ray(options={"resources": {"doomed": 1}})
@@ -29,10 +35,11 @@ async def test_a_node_dies_under_load_and_its_replicas_come_back_on_a_new_one(cl
         assert Counter(replica.node for replica in serving(model)) == dict.fromkeys(pair, 2)
         chats = [await model.session(str(number)) for number in range(8)]
         starters = [chat.stream for chat in chats] + [model.stream] * 16
-        streams = [await start(words(9), **SAMPLED).__aenter__() for start in starters]
-        heads = [await read(stream, 1) for stream in streams[:8]] + [""] * 16
-        assert all(replica.active for replica in serving(model))
-        cluster.kill(pair[0])
+        with slow_motion(model):
+            streams = [await start(words(9), **SAMPLED).__aenter__() for start in starters]
+            heads = [await read(stream, 1) for stream in streams[:8]] + [""] * 16
+            assert all(replica.active for replica in serving(model))
+            cluster.kill(pair[0])
 
         for head, (pieces, reply) in zip(heads, await gather(*map(drain, streams)), strict=True):
             assert head + "".join(pieces) == expected.text
@@ -48,17 +55,16 @@ async def test_a_node_dies_under_load_and_its_replicas_come_back_on_a_new_one(cl
         cluster.kill(node)
 
 
-async def test_a_replica_that_goes_silent_is_replaced(cluster, dense):
+async def test_a_replica_that_goes_silent_is_replaced(cluster, braked, dense):
     async with open_tiny(dense, isolation=Ray(), hang_seconds=3) as model:
         async with model.stream(words(9), **SAMPLED | {"max_tokens": 2000}) as stream:
-            head = await read(stream, 1)
-            os.kill(silent := model.stats().pid, signal.SIGSTOP)
-            try:
-                pieces, reply = await drain(stream)
-            finally:
-                os.kill(silent, signal.SIGKILL)
+            with slow_motion(model):
+                head = await read(stream, 1)
+                os.kill(silent := model.stats().pid, signal.SIGSTOP)
+            pieces, reply = await drain(stream)
         assert (head + "".join(pieces), reply.usage.completion_tokens) == (reply.text, 2000)
         assert model.stats().restarts == 1
+    await until(lambda: is_gone(silent))
 
 
 async def test_requests_for_cpus_and_gpus_reach_ray_and_are_given_back(cluster, dense):
@@ -118,4 +124,4 @@ asyncio.run(main())
     environment = os.environ | {"RAY_ADDRESS": cluster.address}
     result = await anyio.run_process([sys.executable, "-c", program], env=environment, check=False)
     assert (result.returncode, b"Traceback" in result.stderr) == (0, False), result.stderr.decode()
-    await until(lambda: not os.path.exists(f"/proc/{int(result.stdout.split()[-1])}"))  # noqa: PTH110
+    await until(lambda: is_gone(int(result.stdout.split()[-1])))

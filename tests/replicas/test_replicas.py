@@ -116,7 +116,7 @@ async def test_a_text_that_always_crashes_fails_alone_and_spends_no_restarts(enc
             error, vectors = await gather(outcome(pool.embed(["babe", "raise"])), pool.embed(mixed_texts(40)))
             assert "text 1 crashes the worker" in str(error)
             assert len(vectors) == 40
-        await until(lambda: all(replica.serving for replica in pool.stats().replicas))
+        await until(lambda: [child.state for child in pool.tree().children] == ["running"] * 2)
 
 
 async def test_a_replica_past_its_budget_is_given_up_alone_until_it_is_the_last():

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Self, Unpack
 
 import llama_actors
+from llama_actors.actors import ChildStatus
 from llama_actors.blocking.lifetime import Lifetime
 from llama_actors.embeddings.inputs import check_many
 from llama_actors.embeddings.options import EmbedderOptions, EmbedOptions, Overflow
@@ -69,6 +70,9 @@ class Embedder(Lifetime[llama_actors.Embedder]):
 
     def stats(self) -> EmbedderStats:
         return self._loop.call(self._handle.stats)
+
+    def tree(self) -> ChildStatus:
+        return self._loop.call(self._handle.tree)
 
     def __repr__(self) -> str:
         return f"<blocking Embedder {self.info.name!r}>"

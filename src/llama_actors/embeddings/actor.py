@@ -96,5 +96,7 @@ class PoolActor(HostedActor[Embedder, PoolReplica]):
             metadata=MappingProxyType(files.metadata),
         )
         dispatcher = Dispatcher(self.replicas, shape, info.batch_size)
-        self.handle = Embedder(Service(info, dispatcher, Framer(files), self.options), self._readers)
+        self.handle = Embedder(
+            Service(info, dispatcher, Framer(files), self.options), self._readers, self.status
+        )
         return dispatcher

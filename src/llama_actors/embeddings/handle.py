@@ -1,11 +1,12 @@
 """What an application holds of a pool."""
 
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Annotated, Unpack
 
 from anyio.abc import TaskGroup
 from msgspec import Meta
 
+from llama_actors.actors import ChildStatus
 from llama_actors.actors.tasks import in_thread
 from llama_actors.embeddings.inputs import check_many, checked_input
 from llama_actors.embeddings.options import EmbedOptions, Overflow
@@ -18,7 +19,8 @@ from llama_actors.validation import converted
 class Embedder:
     """Survives restarts. Any number of tasks on one event loop may use it, and their texts batch."""
 
-    def __init__(self, service: Service, readers: TaskGroup) -> None:
+    def __init__(self, service: Service, readers: TaskGroup, status: Callable[[], ChildStatus]) -> None:
+        self._status = status
         self.info = service.info
         self._service = service
         self._readers = readers
@@ -81,6 +83,10 @@ class Embedder:
             truncated=self._service.truncated,
             replicas=each,
         )
+
+    def tree(self) -> ChildStatus:
+        """A snapshot of the pool's actor, and of its replicas if it has several."""
+        return self._status()
 
     def __repr__(self) -> str:
         return f"<Embedder {self.info.name!r}>"

@@ -3,7 +3,7 @@
 It has no task of its own. The model actor feeds it events, and tells it when a replica comes and goes.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
@@ -43,10 +43,12 @@ class Dispatcher:
         self.cancelling: set[Request] = set()
         self.totals = Counter[str]()
         self._placement = Placement(engines)
+        self._abandoned = deque[int]()  # The garbage collector adds to it, on any thread.
 
     def submit(self, request: Request) -> None:
         self.requests[request.number] = request
         request.call.on_cancel = partial(self.cancel, request)
+        request.call.on_abandon = partial(self._abandoned.append, request.number)
         log.info(
             "request started",
             request=request.number,
@@ -63,10 +65,11 @@ class Dispatcher:
             self.cancelling.add(request)
             self._placement.withdraw(request)
 
-    def cancel_abandoned(self, requests: Iterable[Request]) -> None:
-        """A stream that is dropped without being closed only raises its flag."""
-        for request in [request for request in requests if request.call.cancelled]:
-            self.cancel(request)
+    def cancel_abandoned(self) -> None:
+        """A stream that is dropped without being closed can only leave word."""
+        while self._abandoned:
+            if request := self.requests.get(self._abandoned.popleft()):
+                self.cancel(request)
 
     def receive(self, replica: ModelReplica, report: Report) -> None:
         def held(number: int) -> Request | None:
@@ -87,7 +90,7 @@ class Dispatcher:
         for output in report.outputs:
             if writer := held(output.request):
                 self._take(writer, output)
-        self.cancel_abandoned(replica.running)
+        self.cancel_abandoned()
 
     def attach(self, replica: ModelReplica, slots: int) -> None:
         replica.slots = slots
@@ -145,7 +148,9 @@ class Dispatcher:
             request.progressed = False
             self._placement.drop(request)
         self._placement.unsent.update(recalled)
-        self.cancel_abandoned(recalled)
+        for request in recalled:
+            if request.call.cancelled:
+                self.cancel(request)
         self._placement.resume()
 
     def _blame(self, present: list[Request], crash: Exception) -> list[Request]:

@@ -75,8 +75,7 @@ class Service:
         if self._max_queue is None:
             return False
         dispatcher, places = self.dispatcher, self._slots + self._max_queue - self._preparing
-        if len(dispatcher.requests) >= places:
-            dispatcher.cancel_abandoned(dispatcher.requests.values())
+        dispatcher.cancel_abandoned()
         return len(dispatcher.requests) - len(dispatcher.cancelling) >= places
 
     def submit(

@@ -102,13 +102,12 @@ class RayLink(Link):
         events: Any = self._spec.events
         decoder = msgpack.Decoder(list[events])
         sender = start_thread("ray-commands", lambda: self._take_commands(actor))
-        try:
+        with self._reporting_loss():
             while batch := self._result(actor.events.remote()):
                 self._inbox.put(*decoder.decode(batch))
-        finally:
-            self._abandoned = True
-            self._outbox.put(None)
-            sender.join()
+        self._abandoned = True
+        self._outbox.put(None)
+        sender.join()
 
     def _take_commands(self, actor: Any) -> None:
         with self._reporting_loss():
