@@ -11,11 +11,13 @@ from llama_actors import (
     ActorStopped,
     LoadError,
     ModelSpec,
+    Session,
     TooManyRestarts,
     open_supervisor,
 )
-from llama_actors.engine.protocol import Pong
+from llama_actors.engine.protocol import SHARED, Closed, Open, Pong
 from llama_actors.transport.link import HostLost
+from llama_actors.transport.thread import ThreadLink
 from llama_actors.transport.watchdog import TICKS, Watchdog
 from tests.support.driving import assert_same, before, drain, fresh, gather, open_tiny, outcome, read, until
 from tests.support.tiny import byte_token, words
@@ -36,6 +38,7 @@ SAMPLED = {
     ("number", "last_words"),
     [(signal.SIGKILL, "signal 9"), (signal.SIGABRT, "Fatal Python error"), (signal.SIGSTOP, "no progress")],
 )
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize(("kind", "speculation"), [("dense", "off"), ("hybrid", MTP())])
 async def test_streams_resume_when_the_worker_dies_or_hangs(
     request, kind, speculation, number, last_words, caplog
@@ -161,16 +164,21 @@ async def test_the_watchdog_tells_idle_and_slow_from_stuck(pulses, hangs):
     assert (link.ticks <= 3 * TICKS) == hangs
 
 
-async def test_a_dedicated_context_that_takes_the_worker_down_is_not_tried_again(dense):
-    async def kill_once_it_is_asked():
-        await until(lambda: model._service.engines.place_of(1))
-        os.kill(model.stats().pid, signal.SIGKILL)
+@pytest.mark.parametrize(("crashes", "kind"), [(1, Session), (2, LoadError)])
+async def test_a_dedicated_context_is_given_up_if_it_takes_the_host_down_twice(dense, crashes, kind):
+    def crash_on_open(link, command):
+        if isinstance(command, Open) and command.engine and next(fates, False):
+            link._inbox.put(Closed(SHARED, "crashed"))
+        else:
+            send(link, command)
 
-    async with open_tiny(dense, isolation="process") as model:
-        os.kill(model.stats().pid, signal.SIGSTOP)
-        error, _ = await gather(outcome(model.session("alice", dedicated=True)), kill_once_it_is_asked())
-        assert isinstance(error, LoadError)
-        assert (await model.generate("hi", max_tokens=1)).finish_reason == "length"
+    fates, send = iter([True] * crashes), ThreadLink.send
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ThreadLink, "send", crash_on_open)
+        async with open_tiny(dense) as model:
+            assert isinstance(await outcome(model.session("alice", dedicated=True)), kind)
+            assert (await model.generate("hi", max_tokens=1)).finish_reason == "length"
+            assert model.stats().restarts == crashes
 
 
 @pytest.mark.parametrize("dedicated", [False, True])

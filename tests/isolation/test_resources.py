@@ -1,27 +1,13 @@
 import gc
-import os
-import subprocess
-import threading
 import tracemalloc
-from pathlib import Path
 
 import pytest
 
 from tests.support.driving import gather, open_tiny
+from tests.support.levels import descriptors, library_threads, resident_megabytes
 from tests.support.tiny import words
 
-pytestmark = pytest.mark.anyio
-
-
-def resident_megabytes():
-    gc.collect()
-    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) / 1024
-
-
-def handles():
-    return len(list(Path("/dev/fd").iterdir())), sum(
-        "llama-actors" in thread.name for thread in threading.enumerate()
-    )
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
 
 async def test_memory_levels_off_over_distinct_requests(dense):
@@ -36,7 +22,7 @@ async def test_memory_levels_off_over_distinct_requests(dense):
 @pytest.mark.parametrize(("isolation", "times"), [("thread", 50), ("process", 6)])
 async def test_opening_and_closing_leaks_no_memory_threads_or_descriptors(hybrid, tmp_path, isolation, times):
     readings = []
-    for _ in range(times):
+    for done in range(times):
         options = {
             "isolation": isolation,
             "speculation": "auto",
@@ -45,9 +31,11 @@ async def test_opening_and_closing_leaks_no_memory_threads_or_descriptors(hybrid
         }
         async with open_tiny(hybrid, **options) as model:
             await (await model.session("alice", dedicated=True)).send("hi", max_tokens=2)
-        readings.append((handles(), resident_megabytes()))
-    assert readings[-1][0] == readings[1][0]
-    assert readings[-1][1] - readings[times // 2][1] < 20
+        if done in (1, times // 2, times - 1):
+            readings.append(((descriptors(), len(library_threads())), resident_megabytes()))
+    early, halfway, last = readings
+    assert last[0] == early[0]
+    assert last[1] - halfway[1] < 20
 
 
 async def test_an_idle_session_holds_under_20_kilobytes(dense):

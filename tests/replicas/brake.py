@@ -24,7 +24,7 @@ def slow_motion(model):
 
 class BrakedWeights(LlamaWeights):
     def open(self, settings):
-        context, lever = super().open(settings), _lever(self._settings.parts[0])
+        context, lever = super().open(settings), _lever(self.settings.parts[0])
         run = context.run
         context.run = lambda *arguments: (time.sleep(0.1 * lever.exists()), run(*arguments))[1]
         return context

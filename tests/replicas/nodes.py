@@ -13,6 +13,7 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # With this, Ray keeps to 127.0.0.1 on Linux too.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_health_check_period_ms": "1000",
     "RAY_enable_worker_prestart": "0",
     "RAY_enable_metrics_collection": "0",
 }
@@ -22,13 +23,16 @@ class Nodes:
     def __init__(self, cluster):
         self._cluster = cluster
         self.address = cluster.address
+        self.workers = []
 
     def add(self, **resources):
-        return self._cluster.add_node(node_ip_address="127.0.0.1", **resources).node_id
+        self.workers.append(self._cluster.add_node(node_ip_address="127.0.0.1", **resources).node_id)
+        return self.workers[-1]
 
     def kill(self, node_id):
         [node] = [node for node in self._cluster.worker_nodes if node.node_id == node_id]
         self._cluster.remove_node(node, allow_graceful=False)
+        self.workers.remove(node_id)
 
 
 @contextmanager

@@ -27,34 +27,6 @@ def serving(model):
     return [replica for replica in model.stats().replicas if replica.serving]
 
 
-async def test_a_node_dies_under_load_and_its_replicas_come_back_on_a_new_one(cluster, braked, dense):
-    expected = await fresh(dense, words(9), **SAMPLED)
-    pair = [cluster.add(num_cpus=2, resources={"doomed": 2}) for _ in range(2)]
-    isolation = Ray(options={"resources": {"doomed": 1}})
-    async with open_tiny(dense, isolation=isolation, replicas=4) as model:
-        assert Counter(replica.node for replica in serving(model)) == dict.fromkeys(pair, 2)
-        chats = [await model.session(str(number)) for number in range(8)]
-        starters = [chat.stream for chat in chats] + [model.stream] * 16
-        with slow_motion(model):
-            streams = [await start(words(9), **SAMPLED).__aenter__() for start in starters]
-            heads = [await read(stream, 1) for stream in streams[:8]] + [""] * 16
-            assert all(replica.active for replica in serving(model))
-            cluster.kill(pair[0])
-
-        for head, (pieces, reply) in zip(heads, await gather(*map(drain, streams)), strict=True):
-            assert head + "".join(pieces) == expected.text
-            assert_same(reply, expected)
-        assert {chat.history[-1].content for chat in chats} == {expected.text}
-        await until(lambda: {replica.node for replica in serving(model)} == {pair[1]})
-
-        new = await anyio.to_thread.run_sync(lambda: cluster.add(num_cpus=2, resources={"doomed": 2}))
-        await until(lambda: len(serving(model)) == 4)
-        assert Counter(replica.node for replica in serving(model)) == {pair[1]: 2, new: 2}
-        assert model.stats().restarts == 2
-    for node in (pair[1], new):
-        cluster.kill(node)
-
-
 async def test_a_replica_that_goes_silent_is_replaced(cluster, braked, dense):
     async with open_tiny(dense, isolation=Ray(), hang_seconds=3) as model:
         async with model.stream(words(9), **SAMPLED | {"max_tokens": 2000}) as stream:
@@ -125,3 +97,28 @@ asyncio.run(main())
     result = await anyio.run_process([sys.executable, "-c", program], env=environment, check=False)
     assert (result.returncode, b"Traceback" in result.stderr) == (0, False), result.stderr.decode()
     await until(lambda: is_gone(int(result.stdout.split()[-1])))
+
+
+async def test_a_node_dies_under_load_and_its_replicas_come_back_on_a_new_one(cluster, braked, dense):
+    expected = await fresh(dense, words(9), **SAMPLED)
+    spared, doomed = cluster.workers
+    async with open_tiny(dense, isolation=Ray(), replicas=4) as model:
+        assert Counter(replica.node for replica in serving(model)) == {spared: 2, doomed: 2}
+        chats = [await model.session(str(number)) for number in range(8)]
+        starters = [chat.stream for chat in chats] + [model.stream] * 16
+        with slow_motion(model):
+            streams = [await start(words(9), **SAMPLED).__aenter__() for start in starters]
+            heads = [await read(stream, 1) for stream in streams[:8]] + [""] * 16
+            assert all(replica.active for replica in serving(model))
+            cluster.kill(doomed)
+
+        for head, (pieces, reply) in zip(heads, await gather(*map(drain, streams)), strict=True):
+            assert head + "".join(pieces) == expected.text
+            assert_same(reply, expected)
+        assert {chat.history[-1].content for chat in chats} == {expected.text}
+        await until(lambda: {replica.node for replica in serving(model)} == {spared})
+
+        new = cluster.add(num_cpus=2)
+        await until(lambda: len(serving(model)) == 4)
+        assert Counter(replica.node for replica in serving(model)) == {spared: 2, new: 2}
+        assert {(one.node, one.restarts > 0) for one in serving(model)} == {(spared, False), (new, True)}

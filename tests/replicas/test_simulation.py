@@ -8,10 +8,10 @@ import pytest
 
 from llama_actors import ActorCrashed
 from llama_actors.chat.prompts import Prompt
-from llama_actors.engine.protocol import Cancel, Gauges, Open, Output, Report, Sampling, Submit
+from llama_actors.engine.protocol import SHARED, Cancel, Gauges, Open, Output, Report, Sampling, Submit
 from llama_actors.generation.call import Call
 from llama_actors.generation.dispatcher import Dispatcher
-from llama_actors.generation.engines import SHARED, Engines
+from llama_actors.generation.engines import Engines
 from llama_actors.generation.options import parse_options
 from llama_actors.generation.request import Request
 from llama_actors.generation.routing import ModelReplica

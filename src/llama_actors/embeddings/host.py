@@ -1,17 +1,16 @@
 """The side of a pool that computes: one set of weights, and a thread and context for each worker."""
 
-import os
 from collections.abc import Callable
 from queue import SimpleQueue
+
+from msgspec.structs import asdict
 
 from llama_actors import _native
 from llama_actors.embeddings.protocol import Command, Embedded, Event, Ready, Shape, WorkerSettings
 from llama_actors.engine.hosting import HostSpec
-from llama_actors.engine.llama import LlamaWeights
-from llama_actors.engine.llama_files import load_weights
+from llama_actors.engine.llama_loading import LazyWeights
 from llama_actors.engine.protocol import Closed, Ping, Pong
 from llama_actors.engine.threads import failure_of, start_thread, wait_for_work
-from llama_actors.errors import LoadError
 
 
 class PoolHostSpec(HostSpec, frozen=True):
@@ -26,21 +25,10 @@ class PoolHostSpec(HostSpec, frozen=True):
         return PoolHost(self, EmbeddingWeights(self.weights), emit)
 
 
-class EmbeddingWeights(LlamaWeights):
+class EmbeddingWeights(LazyWeights):
     def open_embedder(self, settings: WorkerSettings, threads: int) -> tuple[_native.Embedder, Shape]:
-        with self._lock:
-            model, _ = self._loaded = self._loaded or load_weights(self._settings, self._monitor)
-            try:
-                embedder = _native.Embedder(
-                    model,
-                    pooling=settings.pooling,
-                    context_size=settings.context_size,
-                    batch_size=settings.batch_size,
-                    threads=threads,
-                    flash_attention=settings.flash_attention,
-                )
-            except (_native.NativeError, ValueError) as error:
-                raise LoadError(f"cannot open {os.fsdecode(self._settings.parts[0])}: {error}") from None
+        with self.exclusively() as (model, _):
+            embedder = _native.Embedder(model, threads=threads, **asdict(settings))
         return embedder, Shape(width=embedder.width, max_texts=embedder.max_texts)
 
 

@@ -1,68 +1,41 @@
-"""Loads weights into llama.cpp, and opens contexts on them."""
+"""Opens generating contexts on llama.cpp's weights."""
 
 import hashlib
-import os
-import threading
 from functools import partial
 
 from llama_actors import _native
 from llama_actors.engine import sizing
 from llama_actors.engine.grammar import GrammarCompiler
 from llama_actors.engine.llama_context import LlamaContext
-from llama_actors.engine.llama_files import identity, load_weights
+from llama_actors.engine.llama_files import identity
+from llama_actors.engine.llama_loading import LazyWeights
 from llama_actors.engine.placement import choose_gpus, room_for_cache
-from llama_actors.engine.protocol import Level, Logged
-from llama_actors.engine.rpc.client import leaving_if_stalled
-from llama_actors.engine.settings import ContextSettings, Limits, WeightsSettings
+from llama_actors.engine.settings import ContextSettings, Limits
 from llama_actors.errors import LoadError
 
 _ADAPTIVE_DRAFT_TOKENS = 15
 _ADAPTIVE_DRAFT_TOKENS_WITH_STATE = 3
 """For an MTP head, which drifts; and for recurrent models, which keep a state for every draft."""
-_LEVELS: dict[str, Level] = {"debug": "debug", "warning": "info", "error": "error"}
-"""llama.cpp warns of much that is as it should be, such as a cache larger than one context."""
 
 
-class LlamaWeights:
-    def __init__(self, settings: WeightsSettings) -> None:
-        self._settings = settings
-        self._monitor = _native.LoadMonitor()
-        self._lock = threading.Lock()  # Making a context can write to the model's parameters.
-        self._loaded: tuple[_native.Model, _native.Model | None] | None = None
-        self._grammars: GrammarCompiler | None = None
-
-    @property
-    def loaded_percent(self) -> int:
-        return int(self._monitor.fraction * 100)
-
-    def cancel_load(self) -> None:
-        self._monitor.cancel()
+class LlamaWeights(LazyWeights):
+    _grammars: GrammarCompiler | None = None
 
     def unload(self) -> None:
-        self._loaded = self._grammars = None
+        super().unload()
+        self._grammars = None
 
     def grammars(self) -> GrammarCompiler:
-        with self._lock:
-            assert self._loaded
+        with self.exclusively() as (model, _):
             if self._grammars is None:
-                model = self._loaded[0]
                 pieces = [model.piece(token, special=True) for token in range(model.vocabulary_size)]
                 tokenize = partial(model.tokenize, special=False)
                 self._grammars = GrammarCompiler(pieces, model.control_tokens(), model.end_tokens(), tokenize)
             return self._grammars
 
-    def drain_log(self) -> list[Logged]:
-        return [Logged(_LEVELS[level], "llama.cpp", {"line": line}) for level, line in _native.drain_log()]
-
     def open(self, settings: ContextSettings) -> LlamaContext:
-        with self._lock:
-            model, head = self._loaded = self._loaded or load_weights(self._settings, self._monitor)
-            try:
-                with leaving_if_stalled(self._settings, self._monitor):
-                    return self._open(model, head, settings)
-            except (_native.NativeError, ValueError) as error:
-                path = os.fsdecode(self._settings.parts[0])
-                raise LoadError(f"cannot open {path}: {error}{_advice(error)}") from None
+        with self.exclusively() as (model, head):
+            return self._open(model, head, settings)
 
     def _open(
         self, model: _native.Model, head: _native.Model | None, settings: ContextSettings
@@ -74,9 +47,9 @@ class LlamaWeights:
             drafts = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if head or recurrent_bytes else _ADAPTIVE_DRAFT_TOKENS
         footprint = sizing.Footprint(bytes_per_token, recurrent_bytes * (1 + drafts) + window_bytes)
         memory_bytes = sizing.memory_bytes()
-        gpus = choose_gpus(self._settings, _native.devices())
+        gpus = choose_gpus(self.settings, _native.devices())
         room = room_for_cache(
-            self._settings,
+            self.settings,
             gpus,
             layers=model.layers,
             weights_bytes=model.size_bytes,
@@ -94,7 +67,7 @@ class LlamaWeights:
             raise LoadError("llama.cpp cannot take drafts back on this architecture; set speculation='off'")
         ram_cache_bytes = settings.ram_cache_bytes
         if ram_cache_bytes is None:
-            ram_cache_bytes = min(1 << 30, memory_bytes // 16 // self._settings.neighbours)
+            ram_cache_bytes = min(1 << 30, memory_bytes // 16 // self.settings.neighbours)
         limits = Limits(
             context_size=sizes.context_size,
             slots=sizes.slots,
@@ -103,7 +76,7 @@ class LlamaWeights:
             threads=parameters.threads,
             ram_cache_bytes=ram_cache_bytes,
             bytes_per_token=bytes_per_token,
-            on_cpu=self._settings.gpu_layers == 0 or not gpus,
+            on_cpu=self.settings.gpu_layers == 0 or not gpus,
             rewindable=context.rewindable,
             drafter=("mtp" if head else "prompt_lookup") if context.max_drafts else None,
             draft_tokens=context.max_drafts,
@@ -116,7 +89,7 @@ class LlamaWeights:
 
     def _fingerprint(self, context: _native.Context, settings: ContextSettings) -> str:
         """The native fingerprint covers the state's layout and version. This adds what decides its values."""
-        files = [*self._settings.parts, *filter(None, [self._settings.head])]
+        files = [*self.settings.parts, *filter(None, [self.settings.head])]
         facts = (
             context.fingerprint,
             [identity(path) for path in files],
@@ -124,14 +97,6 @@ class LlamaWeights:
             (settings.rope_scaling, settings.rope_factor, settings.rope_base, settings.rope_original_context),
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()
-
-
-def _advice(error: Exception) -> str:
-    if "MTP" in str(error):
-        return "; give this model's own head, or set speculation='off'"
-    if "alloc" in str(error):
-        return "; lower context_size, cache_size, batch_size or gpu_layers"
-    return ""
 
 
 def _parameters(settings: ContextSettings) -> _native.ContextParameters:

@@ -10,6 +10,9 @@ from msgspec import Struct
 
 from llama_actors.engine.settings import ContextSettings, Limits
 
+SHARED = 0
+"""The engine that every host has. The others are dedicated sessions'."""
+
 
 class Frame(Struct, frozen=True, tag=True, array_like=True):
     pass

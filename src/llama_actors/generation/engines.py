@@ -1,4 +1,4 @@
-"""Which engines should exist, and where they do. Engine 0 is the shared one, which every replica has."""
+"""Which engines should exist, and where they do."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,12 +7,10 @@ from itertools import count
 
 from llama_actors.actors.failures import afresh
 from llama_actors.actors.tasks import Signal
-from llama_actors.engine.protocol import Close, Closed, Forget, Open
+from llama_actors.engine.protocol import SHARED, Close, Closed, Forget, Open
 from llama_actors.engine.settings import ContextSettings
 from llama_actors.errors import ActorStopped, LoadError
 from llama_actors.generation.routing import ModelReplica
-
-SHARED = 0
 
 
 @dataclass(slots=True)
@@ -22,6 +20,7 @@ class _Dedicated:
     """Where it is open, or opening."""
     is_open: bool = False
     has_opened: bool = False
+    losses: int = 0
     failure: str | None = None
 
 
@@ -49,10 +48,9 @@ class Engines:
     def detach(self, replica: ModelReplica) -> None:
         for dedicated in self._dedicated.values():
             if dedicated.replica is replica:
-                if not dedicated.has_opened:  # Or its settings might bring down every host in turn.
-                    dedicated.failure = (
-                        "the model's engine was lost while this session's context was being made"
-                    )
+                dedicated.losses += 1
+                if dedicated.losses > 1 and not dedicated.has_opened:  # Its settings may be the cause.
+                    dedicated.failure = "the model crashed twice while this session's context was being made"
                 dedicated.replica, dedicated.is_open = None, False
         self._changed.notify()
 

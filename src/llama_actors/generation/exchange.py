@@ -14,9 +14,9 @@ from llama_actors.chat.constraints import Constraint
 from llama_actors.chat.prompts import Prompt
 from llama_actors.chat.shaping import Shaping
 from llama_actors.chat.tools import Toolbox
+from llama_actors.engine.protocol import SHARED
 from llama_actors.errors import InvalidOutput, LlamaError
 from llama_actors.generation.call import Call
-from llama_actors.generation.engines import SHARED
 from llama_actors.generation.options import Options
 from llama_actors.generation.service import Service
 from llama_actors.messages import Message, ToolCall

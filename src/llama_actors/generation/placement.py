@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from llama_actors.engine.protocol import Cancel
-from llama_actors.generation.engines import SHARED, Engines
+from llama_actors.engine.protocol import SHARED, Cancel
+from llama_actors.generation.engines import Engines
 from llama_actors.generation.request import Request
 from llama_actors.generation.routing import ModelReplica, Quarantine, Router
 

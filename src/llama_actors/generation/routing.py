@@ -4,7 +4,7 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from itertools import count
 
-from llama_actors.engine.protocol import Gauges
+from llama_actors.engine.protocol import SHARED, Forget, Gauges
 from llama_actors.generation.request import Request
 from llama_actors.transport.replica import Replica
 
@@ -70,6 +70,8 @@ class Router:
     def remember(self, request: Request, replica: ModelReplica) -> None:
         """Note that the replica is computing this prompt."""
         if self._has_choice:
+            if request.owner and (left := self._homes.get(request.owner, replica)) is not replica:
+                left.send(Forget(SHARED, request.owner))  # Or it would later save its state over the newer.
             for key in filter(None, [request.owner, *request.turn_marks[-1:]]):
                 self._homes[key] = replica
                 self._homes.move_to_end(key)

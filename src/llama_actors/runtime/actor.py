@@ -11,12 +11,12 @@ from llama_actors.actors import ChildStatus
 from llama_actors.actors.tasks import open_bare_task_group
 from llama_actors.chat.prompts import Prompts
 from llama_actors.engine.host import ModelHostSpec
-from llama_actors.engine.protocol import Closed, Event, Open, Opened, Report
+from llama_actors.engine.protocol import SHARED, Closed, Event, Open, Opened, Report
 from llama_actors.engine.settings import Limits
 from llama_actors.errors import ActorCrashed, ActorStopped, LoadError
 from llama_actors.generation.adapters import StrPath
 from llama_actors.generation.dispatcher import Dispatcher
-from llama_actors.generation.engines import SHARED, Engines
+from llama_actors.generation.engines import Engines
 from llama_actors.generation.options import sampling_defaults
 from llama_actors.generation.routing import ModelReplica
 from llama_actors.generation.service import Service

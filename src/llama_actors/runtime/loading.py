@@ -12,7 +12,7 @@ import anyio
 from llama_actors import _native
 from llama_actors.actors.tasks import in_thread, open_bare_task_group
 from llama_actors.chat.tokenizer import Tokenizer
-from llama_actors.engine.llama_files import load_vocabulary
+from llama_actors.engine.llama_files import load_vocabulary, only_embeds
 from llama_actors.errors import LoadError
 from llama_actors.generation.adapters import StrPath, absolute
 from llama_actors.models import check_gguf, resolve
@@ -101,10 +101,7 @@ def _read(source: StrPath, quantization: str | None, report: Callable[[Progress]
 def _check_can_generate(files: ModelFiles, options: Mapping[str, Any]) -> None:
     for extra in filter(None, [options.get("head"), *(adapter for adapter, _ in options["adapters"])]):
         check_gguf(os.fsdecode(extra))
-    if (
-        files.metadata.get(f"{files.architecture}.attention.causal") == "false"
-        or files.metadata.get(f"{files.architecture}.pooling_type", "0") != "0"
-    ):
+    if only_embeds(files.metadata):
         raise LoadError(
             f"{files.path} is an embedding model, and cannot generate text; open a chat or base model, "
             "or open this one with open_embedder"

@@ -9,10 +9,10 @@ import anyio
 
 from llama_actors.actors import Child, ChildStatus, Incarnation, Mailbox
 from llama_actors.actors.failures import afresh, caused_by
+from llama_actors.engine.protocol import SHARED
 from llama_actors.engine.settings import ContextSettings
 from llama_actors.errors import ActorCrashed, ActorStopped, SessionConflict, StoreError
 from llama_actors.generation.call import Call
-from llama_actors.generation.engines import SHARED
 from llama_actors.generation.service import Service
 from llama_actors.replies import Reply
 from llama_actors.sessions.errands import Edit, TurnErrand
@@ -47,7 +47,7 @@ class SessionActor(Child[Any]):
         self._store = store
         self._on_gone = on_gone
         self._mailbox = Mailbox[TurnErrand | Edit](_MAILBOX_SIZE)
-        self._turns: list[Call] = []
+        self._turns: set[Call] = set()  # The one under way, and those that will need their reader.
         self._stopped: ActorStopped | None = None
 
     def build(self) -> "SessionActor":
@@ -62,12 +62,13 @@ class SessionActor(Child[Any]):
                 f"session {self.name!r} was used from inside its own turn, which would wait for ever"
             )
         await self._mailbox.put(errand)
-        if isinstance(errand, TurnErrand):
-            self._turns.append(errand.call)
+        if isinstance(errand, TurnErrand) and errand.call.reader is not None:
+            self._turns.add(errand.call)
 
     async def post_turn(self, errand: TurnErrand) -> None:
         def withdraw() -> None:
             self._mailbox.discard(errand)
+            self._turns.discard(errand.call)
             errand.call.end(Reply(finish_reason="cancelled"))
 
         await self.post(errand)
@@ -145,8 +146,9 @@ class SessionActor(Child[Any]):
         """Return whether to go on."""
         try:
             if isinstance(errand, TurnErrand):
+                self._turns.add(errand.call)
                 errand.call.end(await take_turn(self, errand))
-                self._turns = [call for call in self._turns if call.ending is None]
+                self._turns.discard(errand.call)
                 return True
             try:
                 await errand.work() if errand.work else None

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from llama_actors.actors import ChildStatus, Supervisor, open_supervisor
-from llama_actors.actors.tasks import Signal
+from llama_actors.actors.tasks import Signal, in_thread
 from llama_actors.engine.settings import ContextSettings
 from llama_actors.errors import ActorStopped, Overloaded
 from llama_actors.generation.service import Service
@@ -69,7 +69,7 @@ class Sessions:
         return session
 
     async def restore(self, exported: str | bytes, name: str | None) -> Session:
-        own_name, transcript = import_json(exported)
+        own_name, transcript = await in_thread(lambda: import_json(exported))
         if (name := own_name if name is None else name) is None:
             raise ValueError("the exported session has no name; give one with name=...")
         await self._create(self._checked(name), transcript)
