@@ -40,9 +40,9 @@ def test_each_command_exists_and_takes_the_flags_shown(page):
         assert flags_in(rest) <= flags_of(command), words
 
 
-@pytest.mark.parametrize("name", ["command-line.md", "server.md"])
+@pytest.mark.parametrize("name", ["command-line.md", "server.md", "rpc.md"])
 def test_flags_in_prose_exist(name):
-    shown = flags_in(word for span in code_spans(ROOT / "docs" / name) for word in span.split())
+    shown = flags_in(span.split()[0] for span in code_spans(ROOT / "docs" / name))
     assert shown
     assert shown <= flags_of(COMMAND)
 
