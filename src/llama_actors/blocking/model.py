@@ -67,6 +67,10 @@ class Model(Lifetime[llama_actors.Model]):
         """Open the conversation of this name, or resume it. The same name gives the same session."""
         return Session(self._loop.wait(partial(self._handle.session, name, **off_the_loop(options))), self)
 
+    def has_session(self, name: str) -> bool:
+        """Whether `session(name)` would resume one, and not make one."""
+        return self._loop.wait(partial(self._handle.has_session, name))
+
     def list_sessions(self) -> list[str]:
         """The names of all sessions, open or not, oldest first."""
         return self._loop.wait(self._handle.list_sessions)

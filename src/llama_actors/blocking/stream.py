@@ -23,6 +23,10 @@ class Stream:
         """Stop generating. `Done` still follows, with the text so far. Calling it again does nothing."""
         self._model._loop.soon(self._stream.cancel)
 
+    def accepted(self) -> None:
+        """Wait until the request is queued at the model, or raise its refusal."""
+        self._model._loop.wait(self._stream.accepted)
+
     def __enter__(self) -> Self:
         self._model._loop.wait(self._stream.__aenter__)
         return self

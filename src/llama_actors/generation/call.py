@@ -20,7 +20,7 @@ class Call:
     """
 
     def __init__(self, *, streaming: bool) -> None:
-        self.cancelled = False
+        self.accepted = self.cancelled = False
         self.on_cancel: Callable[[], None] | None = None
         self.on_abandon: Callable[[], None] | None = None
         """It may run on any thread, in the middle of any other code."""
@@ -42,6 +42,10 @@ class Call:
             return False
         reads = to_read and not self.cancelled and self.reader is not None
         return self in _being_served.get() or (reads and self.reader == anyio.get_current_task().id)
+
+    def accept(self) -> None:
+        self.accepted = True
+        self.changed.notify()
 
     def emit(self, part: Part) -> None:
         if self.unread is not None and not (self.cancelled and self.forgets_unread):

@@ -47,6 +47,7 @@ class Dispatcher:
 
     def submit(self, request: Request) -> None:
         self.requests[request.number] = request
+        request.call.accept()
         request.call.on_cancel = partial(self.cancel, request)
         request.call.on_abandon = partial(self._abandoned.append, request.number)
         log.info(

@@ -31,6 +31,18 @@ class Stream:
         """Stop generating. `Done` still follows, with the text so far. Calling it again does nothing."""
         self._call.cancel()
 
+    async def accepted(self) -> None:
+        """Wait until the request is queued at the model, or raise its refusal, such as `ContextOverflow`.
+
+        Entering a model's stream has done this already. A session's must first wait for its turn.
+        """
+        await self.__aenter__()
+        call = self._call
+        while not (call.accepted or call.ending or self._finished):
+            await call.changed.wait()
+        if call.ending and not call.accepted:
+            await call.result()
+
     async def __aenter__(self) -> Self:
         if start := self._start:
             self._start = None

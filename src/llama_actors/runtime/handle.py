@@ -74,6 +74,10 @@ class Model:
         """Open the conversation of this name, or resume it. The same name gives the same session."""
         return await self._sessions.open(name, options)
 
+    async def has_session(self, name: str) -> bool:
+        """Whether `session(name)` would resume one, and not make one."""
+        return await self._sessions.has(name)
+
     async def list_sessions(self) -> list[str]:
         """The names of all sessions, open or not, oldest first."""
         return await self._sessions.names()

@@ -13,6 +13,8 @@ from llama_actors.messages import Message
 class TurnErrand:
     call: Call
     messages: list[Message]
+    shown: list[Message]
+    """The same, as the model sees them during this turn."""
     options: Options
 
     def fail(self, error: Exception) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from anyio import get_current_task
@@ -15,7 +16,7 @@ from llama_actors.sessions.actor import SessionActor
 from llama_actors.sessions.errands import Edit, TurnErrand
 from llama_actors.sessions.options import OnCancel, TurnOptions
 from llama_actors.sessions.transcript import export_json
-from llama_actors.validation import converted
+from llama_actors.validation import checked_text, converted
 
 if TYPE_CHECKING:
     from llama_actors.sessions.registry import Sessions
@@ -89,12 +90,22 @@ class Session:
         merged = {name: actor.options.get(name) for name in ("cache_scope", "on_cancel")}
         merged |= {name: value for name, value in given.items() if value is not None or name not in merged}
         keep = converted("on_cancel", merged.pop("on_cancel") or "discard", OnCancel) == "keep"
+        shown = _with_context(messages, merged.pop("context", None))
         options = actor.service.parse(merged)
 
         async def start(call: Call) -> None:
             call.forgets_unread = keep
             if call.unread is not None and (toolbox := options.shaping.toolbox) and toolbox.runs:
                 call.reader = get_current_task().id
-            await actor.post_turn(TurnErrand(call, messages, options))
+            await actor.post_turn(TurnErrand(call, messages, shown, options))
 
         return start
+
+
+def _with_context(messages: list[Message], context: object) -> list[Message]:
+    if context is None or not checked_text("context", context):
+        return messages
+    *earlier, question = messages
+    if question.role != "user":
+        raise ValueError(f"context goes before a user's message, and this turn's last is {question.role!r}")
+    return [*earlier, replace(question, content=f"{context}\n\n{question.content}")]

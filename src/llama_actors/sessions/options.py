@@ -32,6 +32,8 @@ class SessionOptions(TypedDict, total=False):
 
 
 class TurnOptions(RequestOptions, total=False):
+    context: str | None
+    """Text, such as retrieved passages, that the model sees before this turn's question. It is not stored."""
     on_cancel: OnCancel | None
 
 

@@ -79,6 +79,9 @@ class Sessions:
         self._service.check_usable()
         return await self._store.names()
 
+    async def has(self, name: str) -> bool:
+        return await self._store.has(self._checked(name))
+
     def statuses(self) -> tuple[ChildStatus, ...]:
         return self._supervisor.children
 

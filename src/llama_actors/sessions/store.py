@@ -28,6 +28,10 @@ class Store:
             lambda db: [name for (name,) in db.execute("SELECT name FROM sessions ORDER BY rowid")]
         )
 
+    async def has(self, name: str) -> bool:
+        query = "SELECT 1 FROM sessions WHERE name = ?"
+        return await self._run(lambda db: db.execute(query, [name]).fetchone() is not None)
+
     async def load(self, name: str) -> Transcript | None:
         def read(db: sqlite3.Connection) -> Transcript | None:
             query = "SELECT id, system, revision, window_start, window_context FROM sessions WHERE name = ?"

@@ -31,7 +31,7 @@ async def take_turn(session: "SessionActor", errand: TurnErrand) -> Reply | Exce
     windows: list[Window] = []
 
     async def make_prompt(added: list[Message], shaping: Shaping) -> Prompt:
-        render, new = partial(service.prompts.chat, shaping=shaping), errand.messages + added
+        render, new = partial(service.prompts.chat, shaping=shaping), errand.shown + added
         match session.options.get("on_overflow", "trim"):
             case "trim":
                 window = await trimmed_window(
