@@ -96,8 +96,9 @@ async def take_turn(
     desk: OpenDesk, name: ChatName, question: Annotated[str, Body(embed=True, max_length=10_000)]
 ) -> AsyncIterator[llama.Stream]:
     chat = await desk.model.session(name, system="You answer a wool shop's customers, briefly.")
-    message = f"Article: {await desk.find_article(question)}\n\n{question}"
-    async with chat.stream(message, tools=[order_status], max_tokens=200) as stream:
+    article = await desk.find_article(question)
+    async with chat.stream(question, context=article, tools=[order_status], max_tokens=200) as stream:
+        await stream.accepted()
         yield stream
 
 
@@ -118,11 +119,11 @@ async def ask(stream: Annotated[llama.Stream, Depends(take_turn)]) -> AsyncItera
 
 @app.get("/chats/{name}")
 async def read_chat(desk: OpenDesk, name: ChatName) -> list[dict[str, str]]:
-    if name not in await desk.model.list_sessions():
+    if not await desk.model.has_session(name):
         raise HTTPException(404)
     chat = await desk.model.session(name)
     return [
-        {message.role: message.content.partition("\n\n")[2] if message.role == "user" else message.content}
+        {message.role: message.content}
         for message in chat.history
         if message.role in ("user", "assistant") and message.content
     ]

@@ -30,7 +30,7 @@ async def main(
         found = NOTES[scores.argmax()]
 
         chat = await model.session("visitor", system="Answer in one sentence, from the note.")
-        reply = await chat.send(f"Note: {found}\n\nQuestion: {QUESTION}", max_tokens=60, temperature=0)
+        reply = await chat.send(QUESTION, context=f"Note: {found}", max_tokens=60, temperature=0)
         print(reply.text)
 
 

@@ -63,12 +63,9 @@ async def test_a_reply_streams_through_a_crash_with_its_article_and_its_tool(ser
 
 async def test_a_chat_outlives_the_service_until_it_is_deleted(service):
     async with service(Script("Hello.")) as (client, _):
-        await ask(client, "Hi.\n\nAnyone?")
+        await ask(client, "Hi.")
     async with service(Script("")) as (client, _):
-        assert (await client.get("/chats/alice")).json() == [
-            {"user": "Hi.\n\nAnyone?"},
-            {"assistant": "Hello."},
-        ]
+        assert (await client.get("/chats/alice")).json() == [{"user": "Hi."}, {"assistant": "Hello."}]
         responses = [await client.request(method, "/chats/alice") for method in ("DELETE", "GET", "DELETE")]
     assert [response.status_code for response in responses] == [204, 404, 404]
 
@@ -87,8 +84,9 @@ async def test_a_client_that_leaves_cancels_its_turn(service, tokens_before_leav
 
 async def test_a_question_that_cannot_fit_is_refused(service):
     async with service(Script("")) as (client, _):
-        _, [(kind, error)] = await ask(client, "la " * 2000)
-    assert (kind, error["status"]) == ("error", 413)
+        response = await client.post("/chats/alice", json={"question": "la " * 2000})
+    assert response.status_code == 413
+    assert "the context holds 4096" in response.json()["detail"]
 
 
 async def test_a_model_that_cannot_restart_makes_the_service_unhealthy(service):
