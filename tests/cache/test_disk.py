@@ -4,6 +4,7 @@ import stat
 import pytest
 
 from llama_actors import LoadError
+from llama_actors.engine.cache.disk import SnapshotFolder
 from tests.support import tiny
 from tests.support.driving import GREEDY, assert_same, fresh, open_tiny, until
 from tests.support.tiny import words
@@ -139,3 +140,22 @@ async def test_models_that_share_a_folder_share_its_budget_and_its_deletions(den
             for seed in range(8):
                 await (early, late)[seed % 2].generate(words(200, seed), max_tokens=1)
     assert 500_000 < sum(path.stat().st_size for path in snapshots(files)) <= 1_000_000
+
+
+async def test_a_sessions_older_snapshot_from_another_process_does_not_replace_its_newer(dense, files):
+    async with open_tiny(dense, **files) as late:
+        await take_turn(open_tiny(dense, **files), words(100))
+        second = await (await late.session("alice")).send(words(200, 1), **OPTIONS)
+    third, _ = await take_turn(open_tiny(dense, **files), words(5, 2))
+    assert third.usage.cached_tokens == second.usage.prompt_tokens + 11
+
+
+def test_forgetting_many_sessions_takes_few_scans(tmp_path, monkeypatch):
+    folder, scans = SnapshotFolder(tmp_path, 1 << 20, print), []
+    monkeypatch.setattr(folder._chores, "add", scans.append)
+    for owner in range(100):
+        folder.forget(str(owner))
+    assert len(scans) == 1
+    scans[0]()
+    folder.forget("later")
+    assert len(scans) == 2

@@ -132,7 +132,7 @@ async def test_500_clients_at_a_full_queue_get_an_answer_or_429_in_bounded_memor
 
 
 async def test_flags_reach_the_model(hybrid, tmp_path):
-    (template := tmp_path / "template.jinja").write_text("{{ messages[0].content }}")
+    (template := tmp_path / "template.jinja").write_text("{{ messages[0].content }}", "utf-8-sig")
     flags = ["--speculation", "mtp", "--draft-tokens", 2, "--chat-template-file", template]
     async with running(hybrid, *flags, "--isolation", "thread", "--no-flash-attention") as (_, client):
         completion = await chat(client, max_tokens=20, temperature=0)

@@ -105,7 +105,7 @@ def serve(
     for_models = _flags_among(context, ModelOptions) | {
         "max_queue": None,  # The application keeps the queue, for pools too.
         "speculation": _speculation(speculation, draft_tokens, mtp_head),
-        "chat_template": chat_template_file and chat_template_file.read_text("utf-8"),
+        "chat_template": chat_template_file and chat_template_file.read_text("utf-8-sig"),
         "adapters": adapter,
     }
     for_pools = _flags_among(context, EmbedderOptions) | {

@@ -1,6 +1,6 @@
 """Decides which texts share a batch, and whose turn it is. No I/O, and no clock."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -25,8 +25,9 @@ class Packer(Generic[Owner]):
     def __init__(self, batch_size: int, max_texts: int) -> None:
         self._batch_size = batch_size
         self._max_texts = max_texts
-        self._small: dict[Owner, deque[Row[Owner]]] = {}
-        self._bulk: dict[Owner, deque[Row[Owner]]] = {}
+        # A plain dict would walk past every call that has left its front.
+        self._small = OrderedDict[Owner, deque[Row[Owner]]]()
+        self._bulk = OrderedDict[Owner, deque[Row[Owner]]]()
         self._follows: dict[Owner, Owner] = {}
         self._small_went_last = False
 
@@ -57,7 +58,7 @@ class Packer(Generic[Owner]):
             self._fill(batch, lane[call])
             if lane[call]:
                 if its_turn and lane is self._bulk:
-                    lane[call] = lane.pop(call)
+                    lane.move_to_end(call)
                 break
             self.drop(call)
         return batch

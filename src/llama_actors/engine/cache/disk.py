@@ -13,7 +13,7 @@ from pathlib import Path
 
 from llama_actors.engine.cache.shelf import Saved, Shelf, Snapshot
 from llama_actors.engine.cache.snapshot_format import DamagedSnapshot, Header, encode, read_body, read_header
-from llama_actors.engine.protocol import Logged
+from llama_actors.engine.protocol import Level, Logged
 from llama_actors.engine.threads import Chores
 from llama_actors.engine.tokens import Tokens
 from llama_actors.errors import LoadError
@@ -25,8 +25,8 @@ _NAME_PATTERN = f"{'[0-9a-f]' * 16}-{'[0-9a-f]' * 16}"
 
 
 class SnapshotFile(Saved):
-    def __init__(self, path: Path, header: Header) -> None:
-        self.path = path
+    def __init__(self, path: Path, header: Header, used_at: float) -> None:
+        self.path, self.used_at = path, used_at
         self.scope, self.owner, self.tokens = header.key, header.owner, header.tokens
         self.checkpoints = tuple(header.checkpoint_sizes)
         self.size = header.file_size
@@ -45,6 +45,7 @@ class SnapshotFolder:
         self._lock = threading.Condition()
         self._shelf = Shelf[SnapshotFile]()
         self._unwritten_bytes = 0
+        self._to_forget: set[str] = set()  # Owners whose files another process may have written.
         self._chores = Chores("snapshots")
         self._scanned_at: float | None = None
         self._known: dict[str, SnapshotFile] = {}  # The files that were there at the last look.
@@ -74,7 +75,7 @@ class SnapshotFolder:
     def put(self, fingerprint: str, snapshot: Snapshot, *, may_wait: bool = False) -> None:
         """When the disk has fallen behind, the snapshot is dropped rather than hold up a decode."""
         header = Header.of(_key(fingerprint, snapshot.scope), snapshot)
-        entry = SnapshotFile(self._path / f"{header.key[:16]}-{secrets.token_hex(8)}.kv", header)
+        entry = SnapshotFile(self._path / f"{header.key[:16]}-{secrets.token_hex(8)}.kv", header, time.time())
         with self._lock:
             has_room = self._lock.wait_for(
                 lambda: self._unwritten_bytes < _MOST_UNWRITTEN_BYTES, None if may_wait else 0
@@ -91,9 +92,13 @@ class SnapshotFolder:
     def forget(self, owner: str) -> None:
         with self._lock:
             self._delete(self._shelf.remove_owner(owner))
-            self._chores.add(partial(self._scan, forgetting=owner))
+            if not self._to_forget:  # One scan serves all that gather behind it.
+                self._chores.add(self._scan)
+            self._to_forget.add(owner)
 
-    def _scan(self, forgetting: str | None = None) -> None:
+    def _scan(self) -> None:
+        with self._lock:
+            forgetting, self._to_forget = self._to_forget, set()
         self._scanned_at = time.monotonic()
         for path in self._path.glob(f"{_NAME_PATTERN}.part"):
             with suppress(OSError):
@@ -101,28 +106,32 @@ class SnapshotFolder:
                     path.unlink()
         names = {path.name for path in self._path.glob(f"{_NAME_PATTERN}.kv")}
         vanished = [self._known.pop(name) for name in self._known.keys() - names]
-        found = sorted(filter(None, map(self._inspect, names - self._known.keys())), key=lambda pair: pair[0])
+        found = filter(None, map(self._inspect, names - self._known.keys()))
+        oldest_first = sorted(found, key=lambda entry: entry.used_at)
         with self._lock:
             for entry in filter(self._shelf.__contains__, vanished):
                 self._shelf.remove(entry)
             unwanted = []
-            for _, entry in found:
+            for entry in oldest_first:
                 self._known[entry.path.name] = entry
-                unwanted += self._shelf.add(entry)
-            unwanted += self._shelf.remove_owner(forgetting) if forgetting else []
+                replaced = self._shelf.add(entry)
+                if replaced and replaced[0].used_at > entry.used_at:  # The session has moved on since.
+                    replaced = self._shelf.add(replaced[0])
+                unwanted += replaced
+            for owner in forgetting:
+                unwanted += self._shelf.remove_owner(owner)
             unwanted += self._shelf.shrink(self._budget_bytes)
         for entry in unwanted:
             _unlink(entry.path)
 
-    def _inspect(self, name: str) -> tuple[float, SnapshotFile] | None:
-        """When a file was last used, and what it holds."""
+    def _inspect(self, name: str) -> SnapshotFile | None:
         path = self._path / name
         try:
             with path.open("rb") as file:
                 header = read_header(file)
                 if not name.startswith(header.key[:16]):
                     raise DamagedSnapshot("it is from another model")
-                return os.fstat(file.fileno()).st_mtime, SnapshotFile(path, header)
+                return SnapshotFile(path, header, os.fstat(file.fileno()).st_mtime)
         except (OSError, DamagedSnapshot) as error:
             self._discard(path, error)
             return None
@@ -163,7 +172,11 @@ class SnapshotFolder:
         return snapshot
 
     def _discard(self, path: Path, reason: Exception, entry: SnapshotFile | None = None) -> None:
-        self._log(Logged("warning", "snapshot dropped", {"file": path.name, "reason": str(reason)}))
+        # Another process may replace or evict a finished file at any time.
+        level: Level = (
+            "debug" if isinstance(reason, FileNotFoundError) and path.suffix == ".kv" else "warning"
+        )
+        self._log(Logged(level, "snapshot dropped", {"file": path.name, "reason": str(reason)}))
         _unlink(path)
         with self._lock:
             if entry and entry in self._shelf:
