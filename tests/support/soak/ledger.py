@@ -90,8 +90,7 @@ class Ledger:
         if not (attempt.finished and reply and attempt.order.kind != "tool"):
             self.computed = None
             return
-        # In a cramped cache, a snapshot may not fit beside the running requests.
-        if (tokens := self.reusable_tokens(reply)) and not self._scene.setting.cramped:
+        if (tokens := self.reusable_tokens(reply)) and self._scene.setting.keeps_each_sessions_state:
             self._scene.expect_reuse(reply, tokens, "a session's next turn")
         # Other text may be tokenized in another way than it was written.
         self.computed = (turn, reply) if attempt.order.kind == "plain" else None

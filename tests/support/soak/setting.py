@@ -24,6 +24,7 @@ _WRITERS = {
 }
 _SPECULATIONS = {"off": "off", "auto": "auto", "lookup": PromptLookup(), "MTP": MTP()}
 _ENDLESS = 10**6
+_AMPLE_BYTES = 1 << 26
 
 
 def write_models(folder: Path) -> dict[str, Path]:
@@ -40,7 +41,7 @@ class Setting:
     slots: int = 4
     cramped: bool = False
     """Whether all the slots share the cells of one sequence, so that requests are paused."""
-    ram_cache_bytes: int = 1 << 26
+    ram_cache_bytes: int = _AMPLE_BYTES
     max_queue: int | None = None
     batch_size: int = 64
     blows: tuple[int, ...] = (2,)
@@ -59,11 +60,21 @@ class Setting:
             replicas=rng.choice([1, 1, 2]),
             slots=rng.choice([1, 2, 4, 4, 8]),
             cramped=rng.random() < 0.3,
-            ram_cache_bytes=rng.choice([0, 1 << 21, 1 << 26]),
+            ram_cache_bytes=rng.choice([0, 1 << 21, _AMPLE_BYTES]),
             max_queue=rng.choice([None, None, None, 2]),
             batch_size=rng.choice([32, 64, 256]),
             blows=tuple(rng.choices([0, 1, 2, 4], k=rng.choice([1, 2, 3, 5]))),
         )
+
+    @property
+    def trusts_the_disk(self) -> bool:
+        """A replica that a session has left may write its old state over the session's newer snapshot."""
+        return self.replicas == 1
+
+    @property
+    def keeps_each_sessions_state(self) -> bool:
+        """In a cramped cache, a snapshot may not fit beside the running requests."""
+        return not self.cramped and (self.trusts_the_disk or self.ram_cache_bytes == _AMPLE_BYTES)
 
     def open_model(self, path: Path, folder: Path, **changes: Any) -> AbstractAsyncContextManager[Model]:
         options = {
