@@ -76,8 +76,8 @@ class _Episode:
                 scene.closed = True
             for read in readings:
                 await read()
-            self._check_log()
             await self._resume()
+            self._check_log()
         self._counts += saboteur.counts
 
         for thread in library_threads() - threads:
