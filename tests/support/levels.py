@@ -4,15 +4,34 @@ import ctypes
 import gc
 import os
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
 
 def resident_megabytes() -> float:
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc holds on to what was freed.
-        trim(0)
     return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) / 1024
+
+
+class _HeapInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    ]
+
+
+def allocations() -> dict[str, int]:
+    """What is in use. Resident memory swings by tens of megabytes with what the allocator holds on to."""
+    gc.collect()
+    readings = {"Python allocations": sys.getallocatedblocks()}
+    if heap_info := getattr(ctypes.CDLL(None), "mallinfo2", None):
+        heap_info.restype = _HeapInfo
+        heap = heap_info()
+        readings["native heap in kB"] = (heap.uordblks + heap.hblkhd) // 1000
+    return readings
 
 
 def descriptors() -> int:

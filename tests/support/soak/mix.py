@@ -4,23 +4,23 @@ import faulthandler
 import random
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import anyio
 
-from tests.support.levels import resident_megabytes
+from tests.support.levels import allocations
 from tests.support.soak.episode import run_episode
 from tests.support.soak.setting import LOOPS, Setting, write_models
 
 _STUCK_SECONDS = 900
-_MOST_GROWTH = {"resident megabytes": 32, "Python allocations": 20_000}
+_MOST_GROWTH = {"native heap in kB": 8000, "Python allocations": 20_000}
 
 
 def mix(folder: Path, seconds: int, seed: int) -> Counter[str]:
     """Each episode's seed follows from the last, so a run can begin again at any of them."""
     models, counts = write_models(folder), Counter[str]()
-    levels: dict[str, list[int]] = {name: [] for name in _MOST_GROWTH}
+    levels = defaultdict[str, list[int]](list)
     for loop in LOOPS:  # Or importing one, late in a run, would look like a leak.
         anyio.run(anyio.sleep, 0, backend=loop)
     deadline = time.monotonic() + seconds
@@ -36,8 +36,8 @@ def mix(folder: Path, seconds: int, seed: int) -> Counter[str]:
             raise
         finally:
             faulthandler.cancel_dump_traceback_later()
-        levels["resident megabytes"].append(round(resident_megabytes()))
-        levels["Python allocations"].append(sys.getallocatedblocks())
+        for name, reading in allocations().items():
+            levels[name].append(reading)
         seed = rng.getrandbits(32)
     for name, readings in levels.items():
         early, late = check_level(name, readings, _MOST_GROWTH[name])
@@ -46,8 +46,8 @@ def mix(folder: Path, seconds: int, seed: int) -> Counter[str]:
 
 
 def check_level(name: str, readings: list[int], most_growth: int) -> tuple[int, int]:
-    """Allocators are noisy, so compare the most of the first quarter with the least of the last."""
+    """Caches fill and empty, so compare the most of the first quarter with the least of the last."""
     quarter = max(len(readings) // 4, 1)
     early, late = max(readings[:quarter]), min(readings[-quarter:])
-    assert late - early <= most_growth, f"leak: {name} after each episode were {readings}"
+    assert late - early <= most_growth, f"leak: {name}, after each episode: {readings}"
     return early, late
