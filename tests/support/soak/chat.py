@@ -1,8 +1,8 @@
 """One session, and all that its user may do with it."""
 
 import random
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,17 +23,12 @@ class Chat:
         self._scene = scene
 
     async def open(self, **options: Any) -> None:
-        """A crash while a dedicated context is first made is blamed on it, so then the user tries again."""
-        while True:
-            healed = self._scene.saboteur.healed
-            try:
-                self.session = await self._scene.model.session(self.name, **self.options, **options)
-            except LoadError:
-                if not (self.options["dedicated"] and self._scene.saboteur.blows_since(healed)):
-                    raise
-                self._scene.counts["dedicated sessions refused during a crash"] += 1
-            else:
-                return self.ledger.settle(self.session.history)
+        session = None
+        while session is None:
+            with self._excusing_bad_luck():
+                session = await self._scene.model.session(self.name, **self.options, **options)
+        self.session = session
+        self.ledger.settle(session.history)
 
     async def take_turn(self, rng: random.Random) -> None:
         # Tools take much of the context, and the oracle cannot follow a trim between two rounds.
@@ -85,7 +80,7 @@ class Chat:
         await self.take_turn(rng)
         await self._perhaps(rng, self.session.close)
         await self.session.close()
-        with suppress(LoadError):
+        with self._excusing_bad_luck():
             await self._perhaps(rng, partial(self._scene.model.session, self.name, **self.options))
         await self.open()
         if self.options["dedicated"] and self._scene.setting.replicas > 1:
@@ -97,7 +92,7 @@ class Chat:
         await self.talk(rng)
         await self.settle()
         done = False
-        with suppress(LoadError):
+        with self._excusing_bad_luck():
             done = await self._perhaps(rng, partial(self.session.fork, name))
         await self.session.rewind(0)
         if name not in await self._scene.model.list_sessions():
@@ -136,6 +131,17 @@ class Chat:
 
     def _judge(self, turn: Turn) -> None:
         self._scene.judge(turn.attempt, self._scene.saboteur.blows_since(turn.healed))
+
+    @contextmanager
+    def _excusing_bad_luck(self) -> Iterator[None]:
+        """Two crashes while a dedicated context is first made are blamed on it."""
+        healed = self._scene.saboteur.healed
+        try:
+            yield
+        except LoadError:
+            if not (self.options["dedicated"] and self._scene.saboteur.blows_since(healed) >= 2):
+                raise
+            self._scene.counts["dedicated sessions refused after two crashes"] += 1
 
     async def _perhaps(self, rng: random.Random, work: Callable[[], Awaitable[object]]) -> bool:
         """Do it, or cancel it at some moment. Return whether it is known to be done."""
