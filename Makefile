@@ -5,21 +5,28 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIN := $(shell cat vendor/llama.cpp/pin)
 
+# Only ON switches these on. To make's `if`, RELEASE=OFF would be as true as any other text.
+IS_RELEASE := $(filter ON,$(RELEASE))
+IS_SANITIZED := $(filter ON,$(SANITIZE))
+
 # A release holds one CPU backend for each family of CPUs, and loads the best that the machine can run.
 # RDMA would switch itself on, and add a library to the wheel, wherever libibverbs is installed.
 RELEASE_FLAGS := -DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON -DGGML_RPC_RDMA=OFF
-LLAMA_FLAGS := $(strip -DGGML_RPC=ON -DLLAVA_BUILD=OFF $(if $(RELEASE),$(RELEASE_FLAGS)) $(CMAKE_ARGS))
+LLAMA_FLAGS := $(strip -DGGML_RPC=ON -DLLAVA_BUILD=OFF $(if $(IS_RELEASE),$(RELEASE_FLAGS)) $(CMAKE_ARGS))
+COMPILE_TIME := $(if $(IS_RELEASE),about 26 CPU-minutes,up to 13 minutes on two cores)
 
-# llama.cpp takes minutes to compile, so every checkout shares one build for each pin and set of flags.
+# llama.cpp is that slow to compile, so every checkout shares one build for each pin and set of flags.
 # Machines can share a home folder too, and a native build may use all that its CPU has.
 BUILDS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/llama_actors/build
 NATIVE_CPU = $(firstword $(shell cc -march=native -dM -E - </dev/null 2>&1 | LC_ALL=C sort | cksum))
 CPU := $(if $(findstring GGML_NATIVE=OFF,$(LLAMA_FLAGS)),$(shell uname -m),$(NATIVE_CPU))
-llama_ROOT ?= $(BUILDS)/$(PIN)-$(firstword $(shell echo '$(LLAMA_FLAGS)' | cksum))-$(CPU)
-INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR) $(SANITIZE)' | cksum))
-NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* vendor/llama.cpp/*)
+PINNED := $(BUILDS)/$(PIN)-$(firstword $(shell echo '$(LLAMA_FLAGS)' | cksum))-$(CPU)
+llama_ROOT ?= $(PINNED)
+INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR) $(IS_SANITIZED)' | cksum))
+NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* $(llama_ROOT)/lib*/libllama.*) \
+	$(addprefix vendor/llama.cpp/,llama.cmake bundle.py NOTICE)
 
-.PHONY: demo test test-ray test-installs lint install llama wheel bench soak upgrade clean
+.PHONY: demo test test-ray test-installs lint install llama llama-prefix wheel bench soak upgrade clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -51,15 +58,18 @@ ASAN := LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=
 	ASAN_OPTIONS=detect_leaks=0
 
 soak: install
-	$(if $(SANITIZE),$(ASAN)) $(BIN)/python -m tests.support.soak $(ARGS)
+	$(if $(IS_SANITIZED),$(ASAN)) $(BIN)/python -m tests.support.soak $(ARGS)
 
 upgrade: $(VENV)/ready
 	$(BIN)/python -m tools.upgrade $(TO) $(ARGS)
 
 install: $(INSTALLED)
 
-# Prints where the compiled llama.cpp is.
+# Both print where llama.cpp is. Only the first compiles it, if need be.
 llama: | $(llama_ROOT)
+	@echo "$(llama_ROOT)"
+
+llama-prefix:
 	@echo "$(llama_ROOT)"
 
 # Repairing copies in the system libraries that users may lack, and gives the wheel its platform tag.
@@ -70,7 +80,7 @@ wheel: $(VENV)/ready
 	$(BIN)/pip install --quiet --group release
 	$(MAKE) llama RELEASE=ON
 	rm -rf build/wheel
-	llama_ROOT="$$($(MAKE) --silent --no-print-directory llama RELEASE=ON)" \
+	llama_ROOT="$$($(MAKE) --silent --no-print-directory llama-prefix RELEASE=ON)" \
 		$(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheel .
 	PATH="$(abspath $(BIN)):$$PATH" $(REPAIR) --wheel-dir "$(DIST)" build/wheel/*.whl
 
@@ -85,8 +95,9 @@ $(VENV)/ready: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --group dev
 	touch $@
 
-$(llama_ROOT): | $(BIN)/pip
-	@echo "Compiling llama.cpp into $@. This happens once, and takes 5 to 15 minutes."
+# Not a rule for llama_ROOT: a mistyped prefix must be an error, and no place to compile into.
+$(PINNED): | $(BIN)/pip
+	@echo "Compiling llama.cpp into $@. This happens once, and takes $(COMPILE_TIME)."
 	rm -rf "$@.partial"
 	CMAKE_ARGS='$(LLAMA_FLAGS) "-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/vendor/llama.cpp/lean.cmake"' \
 		$(BIN)/pip install --quiet --no-deps --no-cache-dir \
@@ -96,6 +107,6 @@ $(llama_ROOT): | $(BIN)/pip
 $(INSTALLED): $(VENV)/ready $(NATIVE_SOURCES) | $(llama_ROOT)
 	PATH="$(abspath $(BIN)):$$PATH" llama_ROOT="$(llama_ROOT)" pip install --quiet --no-build-isolation \
 		-C build-dir=build/$(@F) -C cmake.define.LLAMA_ACTORS_WERROR=$(or $(WERROR),OFF) \
-		-C cmake.define.LLAMA_ACTORS_SANITIZE=$(or $(SANITIZE),OFF) --editable .
+		-C cmake.define.LLAMA_ACTORS_SANITIZE=$(or $(IS_SANITIZED),OFF) --editable .
 	rm -f $(VENV)/installed-*
 	touch $@

@@ -36,7 +36,10 @@ jobs:
           path: |
             ~/.cache/llama_actors
             ~/.cache/huggingface
-          key: llama-${{ runner.os }}-${{ hashFiles('vendor/llama.cpp/pin', 'Makefile') }}
+          # A cache is never written again, so the key has all that decides how llama.cpp is compiled.
+          key: >-
+            llama-${{ runner.os }}-${{ hashFiles('vendor/llama.cpp/pin', 'vendor/llama.cpp/lean.cmake',
+            'Makefile', '.github/workflows/ci.yml') }}
       - name: Allow the network namespace that Ray's tests run in
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: PATH="$RUNNER_TEMP/bin:$PATH" .ci/run

@@ -29,7 +29,10 @@ def run(*command: str | Path, cwd: Path = ROOT, **variables: str | Path) -> str:
 
 def compiled_llama(*settings: str) -> Path:
     """The Makefile's build of the pinned llama.cpp, which holds llama-cpp-python too."""
-    return Path(run("make", "--silent", "llama", *settings).splitlines()[-1])
+    prefix = Path(run("make", "--silent", "llama-prefix", *settings).strip())
+    # Compiling it here would outlast the test's time limit, and each worker would start its own compile.
+    assert prefix.is_dir(), f"llama.cpp is not compiled yet. Run: make llama {' '.join(settings)}"
+    return prefix
 
 
 def generate(*python: str | Path, model: Path, **variables: str | Path) -> dict[str, Any]:

@@ -22,24 +22,30 @@ def declare(prefix, variable, value):
     config.write_text(re.sub(rf"set\({variable} .*\)", f"set({variable} {value})", config.read_text()))
 
 
-def refusal(prefix):
-    cmake = Path(sys.executable).with_name("cmake")
-    places = (f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}")
-    result = attempt(cmake, "-S", ROOT, "-B", prefix.parent / "build", *places, llama_ROOT=prefix)
-    assert result.returncode != 0
-    return " ".join(result.stderr.split())
+@pytest.fixture(scope="module")
+def refusal(tmp_path_factory):
+    """One build folder serves all, so that CMake examines the compiler only once."""
+    cmake = [Path(sys.executable).with_name("cmake"), "-S", ROOT, "-B", tmp_path_factory.mktemp("build")]
+    places = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
+
+    def configure(prefix):
+        result = attempt(*cmake, *places, "-Ullama_*", "-Uggml_*", "-UGGML_*", llama_ROOT=prefix)
+        assert result.returncode != 0
+        return " ".join(result.stderr.split())
+
+    return configure
 
 
 @pytest.mark.parametrize("version", ["0.0.9222", "10.1.0"])
-def test_another_major_version_is_refused(prefix, version):
+def test_another_major_version_is_refused(refusal, prefix, version):
     declare(prefix, "LLAMA_VERSION", version)
     assert f"needs llama.cpp 1.x, and {prefix} holds {version}" in refusal(prefix)
 
 
-def test_a_static_library_is_refused(prefix):
+def test_a_static_library_is_refused(refusal, prefix):
     declare(prefix, "LLAMA_SHARED_LIB", "OFF")
     assert f"{prefix} is static. Build it with -DBUILD_SHARED_LIBS=ON" in refusal(prefix)
 
 
-def test_a_folder_without_an_installation_is_refused(tmp_path):
+def test_a_folder_without_an_installation_is_refused(refusal, tmp_path):
     assert f"No llama.cpp is installed in {tmp_path / 'source'}" in refusal(tmp_path / "source")

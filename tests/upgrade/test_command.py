@@ -13,6 +13,8 @@ from tools.upgrade.__main__ import main
 MAKEFILE = """
 PIN := $(shell cat vendor/llama.cpp/pin)
 llama_ROOT ?= {folder}/$(PIN)
+llama-prefix:
+\t@echo $(llama_ROOT)
 install:
 \t@test -d $(llama_ROOT)/lib && ! cat $(llama_ROOT)/refusal 2> /dev/null
 \tmkdir -p .venv/bin && cp python .venv/bin

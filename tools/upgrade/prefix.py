@@ -70,9 +70,7 @@ class Prefix:
 
 def pinned_prefix(root: Path) -> Prefix:
     """Where the Makefile compiles the pin, whether or not it has yet."""
-    rule = "show-prefix:\n\t$(info $(llama_ROOT))\n"
-    shown = output("make", "-s", "-f", "Makefile", "-f", "-", "show-prefix", folder=root, given=rule)
-    return Prefix(root / shown.splitlines()[-1])
+    return Prefix(root / output("make", "--silent", "llama-prefix", folder=root).strip())
 
 
 def download_headers(pin: str, folder: Path) -> Prefix:
