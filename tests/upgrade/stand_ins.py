@@ -19,10 +19,12 @@ typedef int llama_count;
 enum llama_mode { LLAMA_MODE_NONE = -1, LLAMA_MODE_FAST, LLAMA_MODE_SLOW = 1 << 3, };
 struct llama_tensor { int rank; };
 struct llama_row { float * data; union { int whole; float part; }; };
+struct llama_limits { int least; float shares[2]; };
 typedef struct llama_load_params {
     enum llama_mode mode;  // A comment; with punctuation }
     float scale;
     bool (*watch)(struct llama_tensor * tensor, void * data);
+    struct llama_limits limits;
     bool verify;
 } llama_load_params;
 LLAMA_API struct llama_load_params llama_load_default_params(void);
@@ -43,7 +45,9 @@ void ggml_rpc_connect(const char * endpoint);
 """
 LIBRARY = """
 #include <llama.h>
-llama_load_params llama_load_default_params() { return {.mode = LLAMA_MODE_FAST, .scale = 0.5f}; }
+llama_load_params llama_load_default_params() {
+    return {.mode = LLAMA_MODE_FAST, .scale = 0.5f, .limits = {1, {2, 3}}};
+}
 """
 SOURCE = """#include <llama.h>
 // llama_unused is only in a comment,

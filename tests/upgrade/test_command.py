@@ -126,6 +126,7 @@ def test_when_the_build_fails_the_report_comes_from_the_headers(project, tmp_pat
     assert main(project, [str(prefix)]) == 1
     report = report_of(project)
     assert "The build failed. API changes: 1," in report
+    assert "Default values could not be compared.**" in report
     assert "````text\nCMake Error: wrong version ``` @someone\n" in report
     assert "| `bool load_head` | `csrc/load.cpp:5` |" in report
     assert "| The comparison of default values |" in report
@@ -133,11 +134,14 @@ def test_when_the_build_fails_the_report_comes_from_the_headers(project, tmp_pat
     assert not (project / "build/upgrade/tree/deleted.py").exists()
 
 
-def test_headers_that_cannot_be_read_still_give_a_report(project, tmp_path):
-    prefix = write(tmp_path / "broken", {"include/llama.h": "#error a | b"})
+@pytest.mark.parametrize(
+    ("header", "reason"), [("#error a | b", r"#error a \| b"), ("struct {};", "a fault in tools/upgrade")]
+)
+def test_headers_that_cannot_be_read_still_give_a_report(project, tmp_path, header, reason):
+    prefix = write(tmp_path / "broken", {"include/llama.h": header})
     assert main(project, [str(prefix)]) == 1
     assert "The build failed. The API could not be compared." in report_of(project)
-    assert r"#error a \| b" in report_of(project)
+    assert reason in report_of(project)
 
 
 def test_a_release_that_does_not_compile_is_compared_by_its_source(project, tmp_path, monkeypatch):

@@ -8,15 +8,16 @@ from tests.upgrade.stand_ins import ROOT, write_prefix, write_program
 from tools.upgrade import defects
 from tools.upgrade.prefix import Prefix, pinned_prefix
 
-PROBED = {defect.probe: defect for defect in defects.DEFECTS if defect.probe}
+PROBED = {defect.probe: defect for defect in defects.DEFECTS}
 UNAFFECTED = {
     "unequal_drafts": ("dense",),
     "copy_after_rollback": ("dense",),
     "regex_overflow": ("dense",),
     "accent_stripping": ("bert-with-accents",),
     "second_segment": ("bert", "bert-other-first-segment", "bert-other-first-segment"),
+    "idle_threads": ("dense",),
 }
-"""Models on which each probe sees what it would see if the defect were mended."""
+"""With these models, and OpenMP held to one thread, each probe sees its defect as if mended."""
 
 
 @pytest.fixture(scope="module")
@@ -29,10 +30,11 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", PROBED)
-def test_a_probe_finds_its_defect_in_the_pin_and_only_where_it_is(models, name):
+def test_a_probe_finds_its_defect_in_the_pin_and_only_where_it_is(models, name, monkeypatch):
     prefix, defect = pinned_prefix(ROOT), PROBED[name]
     finding = defects.probe(defect, prefix, models)
     assert finding.verdict == "stands", f"{finding.evidence}. If it is gone, so can its work-around be."
+    monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
     assert defects.run(replace(defect, models=UNAFFECTED[name]), prefix, models).verdict == "gone"
     assert defects.run(replace(defect, models=("missing",) * 3), prefix, models).verdict == "unknown"
 

@@ -36,10 +36,12 @@ def test_it_holds_what_the_source_uses_and_the_versions_of_formats(original):
         "macro LLAMA_LIMIT": "512",
         "macro LLAMA_STATE_SEQ_VERSION": "4",
         "macro RPC_PROTO_MAJOR_VERSION": "10",
+        "struct llama_limits": {"least": "int least", "shares": "float shares[2]"},
         "struct llama_load_params": {
             "mode": "enum llama_mode mode",
             "scale": "float scale",
             "watch": "bool (*watch)(struct llama_tensor * tensor, void * data)",
+            "limits": "struct llama_limits limits",
             "verify": "bool verify",
         },
         "struct llama_row": {
@@ -52,7 +54,13 @@ def test_it_holds_what_the_source_uses_and_the_versions_of_formats(original):
 
 
 def test_default_values_come_from_the_library(original):
-    expected = {"mode": "LLAMA_MODE_FAST", "scale": "0.5", "watch": "null", "verify": "false"}
+    expected = {
+        "mode": "LLAMA_MODE_FAST",
+        "scale": "0.5",
+        "watch": "null",
+        "limits": "1 2 3",
+        "verify": "false",
+    }
     assert original.defaults == {"struct llama_load_params": expected}
 
 
@@ -68,6 +76,8 @@ def test_changes_that_would_compile_are_flagged_with_their_call_sites(tmp_path, 
         ("llama_count window);", "llama_count vocabulary);"),
         ("bool verify;", "bool verify; bool load_head;"),
         (".scale = 0.5f", ".scale = 2"),
+        ("{2, 3}", "{2, 4}"),
+        ("LLAMA_LIMIT 512", "LLAMA_LIMIT 256"),
         ("LLAMA_MODE_FAST, LLAMA_MODE_SLOW", "LLAMA_MODE_NEW, LLAMA_MODE_FAST, LLAMA_MODE_SLOW"),
         (
             "float * data; union { int whole; float part; };",
@@ -88,6 +98,8 @@ def test_changes_that_would_compile_are_flagged_with_their_call_sites(tmp_path, 
         "llama_penalize": ("signature changed: parameters reordered", [7], True),
         "llama_load_params.load_head": ("field added, and we never name it", [5], True),
         "llama_load_params.scale": ("default changed, and we never name it", [5], True),
+        "llama_load_params.limits": ("default changed, and we never name it", [5], True),
+        "LLAMA_LIMIT": ("macro changed", [7], True),
         "LLAMA_MODE_NEW": ("constant added", [6], True),
         "LLAMA_MODE_FAST": ("value changed", [6], True),
         "llama_row": ("fields reordered", [8], True),
@@ -97,6 +109,13 @@ def test_changes_that_would_compile_are_flagged_with_their_call_sites(tmp_path, 
         "LLAMA_STATE_SEQ_VERSION": ("the format of saved state changed", [], True),
         "RPC_PROTO_MAJOR_VERSION": (rpc, [], True),
     }
+
+
+def test_a_new_parameter_with_a_default_would_compile(tmp_path, uses, original):
+    edit = ("llama_count window);", "llama_count window, bool strict = false);")
+    new = snapshot.from_headers(Prefix(write_prefix(tmp_path, edit)), uses)
+    expected = {"llama_penalize": ("signature changed: gained strict", [7], True)}
+    assert brief(changes.compare(original, new, uses)) == expected
 
 
 def test_changes_that_stop_the_build_are_told_apart(tmp_path, uses, original):

@@ -3,6 +3,7 @@
 import platform
 import shlex
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -41,6 +42,9 @@ class Audit:
             yield
         except UpgradeError as error:
             self.not_run[what] = str(error).strip()
+        except Exception as error:  # A header can hold what our reader has never seen.
+            traceback.print_exc()
+            self.not_run[what] = f"a fault in tools/upgrade: {error!r}"
 
 
 def conduct(root: Path, trial: Trial, candidate: str | Prefix, test_arguments: Sequence[str]) -> Audit:

@@ -53,7 +53,7 @@ def _whole(
         notes += [f"gained {each}" for each in new if each not in old]
         notes += ["parameters reordered"] if _reordered(old, new) else []
         what = f"signature changed: {', '.join(notes) or 'types'}"
-        breaks = len(old) != len(new)
+        breaks = len(old) != len(new) and "=" not in str(after)  # A default argument fills the gap.
     else:
         meanings = (meaning for pattern, meaning in FORMATS.items() if re.fullmatch(pattern, key))
         what = next(meanings, f"{kind} changed")
@@ -61,7 +61,7 @@ def _whole(
 
 
 def _parameters(signature: str) -> list[str]:
-    return re.findall(r"(\w+)(?:\[\w*\])?[,)]", signature.replace("(void)", "()"))
+    return re.findall(r"(\w+)(?:\[\w*\])?[,)]", re.sub(r"\(void\)| = [^,)]*", "", signature))
 
 
 def _constants(

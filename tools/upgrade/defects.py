@@ -17,9 +17,9 @@ class Defect:
     summary: str
     workaround: str
     """The file that can be simplified once the defect is gone."""
-    probe: str | None = None
-    """The name of a program in probes/. There is none for a defect that only a timing shows."""
-    models: tuple[str, ...] = ()
+    probe: str
+    """The name of a program in probes/."""
+    models: tuple[str, ...]
     """Its arguments, which tests/upgrade/probe_models.py writes."""
 
 
@@ -61,7 +61,12 @@ DEFECTS = [
         "second_segment",
         ("bert", "bert-other-first-segment", "bert-other-second-segment"),
     ),
-    Defect("A second, idle OpenMP team slows a stream down", "csrc/core/library.cpp"),
+    Defect(
+        "An idle context keeps its OpenMP threads, which slows other streams down",
+        "csrc/core/library.cpp",
+        "idle_threads",
+        ("hybrid",),
+    ),
 ]
 
 
@@ -72,8 +77,6 @@ def examine(prefix: Prefix, root: Path, python: Path, folder: Path) -> list[Find
 
 
 def probe(defect: Defect, prefix: Prefix, folder: Path) -> Finding:
-    if not defect.probe:
-        return Finding(defect, "not probed", "only a timing shows it")
     try:
         prefix.compile(_PROBES / f"{defect.probe}.cpp", folder / defect.probe)
     except UpgradeError as error:
@@ -84,7 +87,7 @@ def probe(defect: Defect, prefix: Prefix, folder: Path) -> Finding:
 
 def run(defect: Defect, prefix: Prefix, folder: Path) -> Finding:
     """In a process of its own, which a defect is free to end."""
-    command = [folder / str(defect.probe), *(folder / f"{model}.gguf" for model in defect.models)]
+    command = [folder / defect.probe, *(folder / f"{model}.gguf" for model in defect.models)]
     # ggml looks in the current folder for backends that were built to be loaded at run time.
     start = next((module.parent for module in prefix.path.glob("*/libggml-cpu*")), folder)
     try:

@@ -67,7 +67,7 @@ def _declared(statement: list[str]) -> Iterator[tuple[str, Declaration]]:
         yield f"typedef {_name(tokens)}", _text(tokens[1:]) + note
     elif tokens[0] == "static_assert":
         return
-    elif "=" in tokens:
+    elif "=" in tokens and "(" not in tokens[: tokens.index("=")]:  # Not a default argument.
         yield f"constant {tokens[tokens.index('=') - 1]}", _text(tokens)
     elif "(" in tokens:
         yield f"function {_name(tokens)}", _text(tokens) + note

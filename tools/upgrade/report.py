@@ -44,7 +44,9 @@ def summary(audit: Audit) -> str:
     if audit.new is None:
         return f"{outcome} The API could not be compared."
     silent = sum(change.silent for change in audit.differences)
-    return f"{outcome} API changes: {len(audit.differences)}, of which the compiler might miss {silent}."
+    changes = f"API changes: {len(audit.differences)}, of which the compiler might miss {silent}."
+    caveat = " Default values could not be compared." if audit.new.defaults is None else ""
+    return f"{outcome} {changes}{caveat}"
 
 
 def _identity(snapshot: Snapshot | None) -> list[str]:

@@ -20,7 +20,10 @@ class Trial:
         self.python = self.tree / ".venv/bin/python"
         self.tree.mkdir(parents=True, exist_ok=True)
         for path in {*folder.iterdir(), *self.tree.iterdir()} - {self.tree, self.tree / ".venv"}:
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         for path in project_files(root):
             (self.tree / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(root / path, self.tree / path)  # With a new time, so that make builds again.

@@ -101,9 +101,8 @@ class _Index:
         text = declaration if isinstance(declaration, str) else ";".join(declaration.values())
         for match in _REFERENCE.finditer(text):
             part = self.resolve(match["name"], bool(match["tag"]))
-            if not part or part.startswith(
-                "function "
-            ):  # That is a parameter or field with a function's name.
+            # A parameter or a field may have a function's name.
+            if not part or part.startswith("function "):
                 continue
             if through_pointers or not (match["pointer"] and part.startswith("struct ")):
                 yield part
