@@ -14,7 +14,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from llama_actors.chat.formats import Format, choose_format
 from llama_actors.chat.template import ChatTemplate
 from llama_actors.messages import Message, ToolCall, as_dict
 from llama_actors.replies import Reasoning
+from tests.formats.families import merged
 
 try:
     from transformers.utils.chat_template_utils import render_jinja_template
@@ -174,14 +174,7 @@ def masked(value: Any) -> Any:
 
 def parsed(format: Format, prompt: str, tools: Any, pieces: list[str]) -> list[Any]:
     parser = format.parser(prompt, tools)
-    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish()
-    merged = []
-    for kind, run in groupby(parts, type):
-        if kind is ToolCall:
-            merged += [replace(call, id="") for call in run]
-        else:
-            merged.append(kind("".join(part.text for part in run)))
-    return merged
+    return merged([part for piece in pieces for part in parser.feed(piece)] + parser.finish())
 
 
 def main() -> int:

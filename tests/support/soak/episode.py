@@ -152,7 +152,7 @@ class _Episode:
                 if ledger.computed:
                     order = Order("plain", words(3), _BRIEF)
                     reply = await session.send(order.message, **order.options)
-                    if (tokens := ledger.reusable_tokens(reply)) and self._setting.trusts_the_disk:
+                    if tokens := ledger.reusable_tokens(reply):
                         self._scene.expect_reuse(reply, tokens, "a session resumed from the disk")
                     system, *history = session.history[:-1]
                     prompt = [system, *history[reply.trimmed_messages :]]

@@ -64,7 +64,7 @@ class Saboteur:
         assert restarts == earned, f"failures stay small: {restarts} restarts after {counts}"
         expected = Counter({"child crashed": crashes, "restarting child": crashes})
         expected["dedicated engine crashed"] = counts["failed decodes in dedicated sessions"]
-        if counts["snapshots damaged"] or self._model.info.replicas > 1:  # They delete each other's files.
+        if counts["snapshots damaged"]:
             expected["snapshot dropped"] = self._watch.complaints["snapshot dropped"]
         assert self._watch.complaints == expected, (
             f"failures stay small: after {counts} the log has {self._watch.complaints}: "

@@ -67,14 +67,9 @@ class Setting:
         )
 
     @property
-    def trusts_the_disk(self) -> bool:
-        """A replica that a session has left may write its old state over the session's newer snapshot."""
-        return self.replicas == 1
-
-    @property
     def keeps_each_sessions_state(self) -> bool:
         """In a cramped cache, a snapshot may not fit beside the running requests."""
-        return not self.cramped and (self.trusts_the_disk or self.ram_cache_bytes == _AMPLE_BYTES)
+        return not self.cramped
 
     def open_model(self, path: Path, folder: Path, **changes: Any) -> AbstractAsyncContextManager[Model]:
         options = {
