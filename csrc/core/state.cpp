@@ -1,6 +1,5 @@
 #include "core/state.hpp"
 
-#include <bit>
 #include <utility>
 
 #include "core/checks.hpp"
@@ -16,10 +15,7 @@ State::Section State::Section::of(const void* data, size_t size) {
 
 State::State(const std::vector<Section>& sections, uint64_t fingerprint) {
     for (const Section& section : sections) size_ += sizeof(uint64_t) + section.size;
-    // A sequence is saved again and again, each time a little longer. In coarse sizes the allocator can
-    // reuse an earlier state's pages, where faulting new ones in would cost more than the copy.
-    const size_t step = std::bit_floor(size_) / 4;
-    data_.reset(new uint8_t[(size_ / step + 1) * step]);
+    data_.reset(new uint8_t[size_]);
     uint8_t* out = data_.get() + sizeof(uint64_t);
     for (const Section& section : sections) {
         const uint64_t size = section.size;

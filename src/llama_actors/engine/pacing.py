@@ -6,7 +6,7 @@ _BLOCK_ROWS = 4
 """Its matrix products work on blocks of this many, and read the weights again for any left over."""
 _FEWEST_PROMPT_ROWS = 16
 _STRETCH_ALONE = 3
-_STRETCH_BESIDE_STREAMS = 1.5
+_STRETCH_BESIDE_STREAMS = 1.25
 """How many times its budget a step may take for the sake of a whole tile."""
 
 
@@ -25,8 +25,10 @@ class Pacer:
         """How many tokens the next step may hold, `streams` of them being running streams'."""
         affordable = min(self._budget_seconds / max(self._row_seconds, 1e-9), 2 * self._batch_size)
         stretch = _STRETCH_BESIDE_STREAMS if holds_up_streams else _STRETCH_ALONE
-        unit = TILE_ROWS if affordable * stretch >= TILE_ROWS else _BLOCK_ROWS
-        rows = max(int(affordable) // unit, 1) * unit
+        if affordable * stretch >= TILE_ROWS:
+            rows = max(int(affordable) // TILE_ROWS, 1) * TILE_ROWS
+        else:  # The time measured may be that of tiles, and rows without one cost up to twice as much.
+            rows = min(int(affordable), TILE_ROWS // 2) // _BLOCK_ROWS * _BLOCK_ROWS
         return min(max(rows, streams + _FEWEST_PROMPT_ROWS), self._batch_size)
 
     def record(self, rows: int, prompt_rows: int, seconds: float) -> None:
