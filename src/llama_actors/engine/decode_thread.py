@@ -9,7 +9,7 @@ from llama_actors.engine.cache.disk import SnapshotFolder
 from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.engine import Engine
 from llama_actors.engine.grammar import GrammarError, Matcher
-from llama_actors.engine.protocol import Cancel, Closed, Event, Forget, Open, Opened, Report, Submit
+from llama_actors.engine.protocol import Cancel, Closed, Event, Forget, Open, Opened, Submit
 from llama_actors.engine.threads import Chores, failure_of, start_thread, wait_for_work
 
 
@@ -68,7 +68,7 @@ class DecodeThread:
         engine = Engine(number, backend, cache, settings, self._emit, self._compile_later)
         self._running = engine, backend
         self._pass_on_log()
-        self._emit(Report(number, engine.gauges()))
+        engine.report()
         self._emit(Opened(number, backend.limits))
 
         while not self._stopping:

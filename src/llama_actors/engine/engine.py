@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 from llama_actors.engine.backend import Backend, Outcome
 from llama_actors.engine.cache.prefixes import PrefixCache
@@ -27,11 +28,15 @@ class Engine:
         compile_grammar: Callable[[Submit], Future[Matcher]],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._number = number
+
+        # Not a method: a cycle through the scheduler would keep a closed context's memory until a collection.
+        def report(**news: Any) -> None:
+            emit(Report(number, Gauges(cache.kv_bytes, cache.ram_bytes, cache.disk_bytes), **news))
+
+        self.report = report
         self._backend = backend
         self._cache = cache
-        self._scheduler = Scheduler(backend, cache, settings, self._announce)
-        self._emit = emit
+        self._scheduler = Scheduler(backend, cache, settings, lambda request: report(admitted=[request]))
         self._compile_grammar = compile_grammar
         self._compiling: OrderedDict[int, tuple[Submit, Future[Matcher]]] = OrderedDict()
         self._clock = clock
@@ -59,13 +64,13 @@ class Engine:
                     self._cache.forget(owner)
         outputs += self._submit_compiled()
         if outputs or not all(isinstance(command, Submit) for command in commands):
-            self._emit(Report(self._number, self.gauges(), outputs=outputs))
+            self.report(outputs=outputs)
 
     def step(self) -> bool:
         """Return false if there is nothing to do until a command, a grammar or a snapshot arrives."""
         step = self._scheduler.plan()
         if step.started or step.paused:
-            self._emit(Report(self._number, self.gauges(), started=step.started, paused=step.paused))
+            self.report(started=step.started, paused=step.paused)
         if not step.parts:
             return False
         began = self._clock()
@@ -78,17 +83,13 @@ class Engine:
             outputs = self._scheduler.apply(step, results)
             self._scheduler.commit(step, outputs)
             self._scheduler.record(step, self._clock() - began)
-            self._emit(Report(self._number, self.gauges(), outputs=outputs, prefilled_tokens=prefilled))
+            self.report(outputs=outputs, prefilled_tokens=prefilled)
         elif outcome == "full":
-            self._emit(Report(self._number, self.gauges(), paused=self._scheduler.relieve()))
+            self.report(paused=self._scheduler.relieve())
         elif not self._backend.limits.rewindable:
             for part in step.parts:
                 self._cache.mark_emptied(part.job.claim)
         return True
-
-    def gauges(self) -> Gauges:
-        cache = self._cache
-        return Gauges(cache.kv_bytes, cache.ram_bytes, cache.disk_bytes)
 
     def notice_cancel(self, request: int) -> None:
         """Cut the current step short if nobody else needs it. The `Cancel` itself must follow."""
@@ -100,9 +101,6 @@ class Engine:
         with self._interrupt_lock:
             self._halted = True
             self._update_interrupt()
-
-    def _announce(self, request: int) -> None:
-        self._emit(Report(self._number, self.gauges(), admitted=[request]))
 
     def _submit_compiled(self) -> list[Output]:
         """Return the endings of the requests whose grammars are refused."""

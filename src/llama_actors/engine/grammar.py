@@ -106,7 +106,7 @@ class GrammarCompiler:
         self._end_tokens = sorted(end_tokens)
         self._tokenizer: LLTokenizer | None = None
         self._tokenizer_lock = threading.Lock()
-        self._compiled: OrderedDict[str, Matcher] = OrderedDict()
+        self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()
         self._compiled_lock = threading.Lock()
 
     def compile(self, grammar: str) -> Matcher:
@@ -116,18 +116,20 @@ class GrammarCompiler:
         with self._compiled_lock:
             if grammar in self._compiled:
                 self._compiled.move_to_end(grammar)
-                return self._compiled[grammar].copy()
+                return self._matcher(grammar, self._compiled[grammar].deep_copy())
 
         inner = LLMatcher(self._indexed(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        mask_bytes = (len(self._vocabulary.tokens) + 31) // 32 * 4
-        # Copies share one lexer, which stays warm between requests but never recovers from an error.
-        original = Matcher(inner, mask_bytes, on_error=partial(self._forget, grammar))
-        original.mask()  # The first is the slowest, and fails for some grammars that compile.
+        self._matcher(grammar, inner).mask()  # The first is the slowest, and fails for some that compile.
         with self._compiled_lock:
-            self._compiled[grammar] = original
+            self._compiled[grammar] = inner
             if len(self._compiled) > _CACHE_SIZE:
                 self._compiled.popitem(last=False)
-            return original.copy()
+            return self._matcher(grammar, inner.deep_copy())
+
+    def _matcher(self, grammar: str, inner: LLMatcher) -> Matcher:
+        mask_bytes = (len(self._vocabulary.tokens) + 31) // 32 * 4
+        # Copies share one lexer, which stays warm between requests but never recovers from an error.
+        return Matcher(inner, mask_bytes, on_error=partial(self._forget, grammar))
 
     def _indexed(self) -> LLTokenizer:
         """llguidance holds the GIL while it indexes the vocabulary, so only those who use grammars pay."""
