@@ -8,8 +8,8 @@ from benchmarks.results import Result, number
 
 _COLUMNS = 2
 _PANEL_WIDTH = 440
-_LABEL_WIDTH = 190
-_LONGEST_BAR = 190
+_LABEL_WIDTH = 210
+_LONGEST_BAR = 180
 _ROW_HEIGHT = 20
 _HEAD_HEIGHT = 54
 _SUBJECT_COLOUR, _RIVAL_COLOUR = "#1f6feb", "#afb8c1"
@@ -49,7 +49,7 @@ def _shapes(panel: Panel) -> Iterator[str]:
     for place, (name, value) in enumerate(values.items()):
         top = _HEAD_HEIGHT + place * _ROW_HEIGHT
         width = max(round(_LONGEST_BAR * value / max(values.values())), 1)
-        colour = _SUBJECT_COLOUR if name == result.subject else _RIVAL_COLOUR
+        colour = _SUBJECT_COLOUR if name.startswith(result.subject) else _RIVAL_COLOUR
         yield f'<text x="{_LABEL_WIDTH - 6}" y="{top + 12}" text-anchor="end">{escape(name)}</text>'
         yield f'<rect x="{_LABEL_WIDTH}" y="{top}" width="{width}" height="15" fill="{colour}"/>'
         yield f'<text x="{_LABEL_WIDTH + width + 5}" y="{top + 12}">{number(value)}</text>'

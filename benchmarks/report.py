@@ -81,7 +81,8 @@ def _judged(goal: Goal, result: Result) -> list[str]:
     if (verdict := result.judge(goal)) is None:
         return ["; ".join(goal.against), " and ".join(bounds), "not measured", ""]
     rival = f"the best peer: {verdict.rival}" if len(goal.against) > 1 else verdict.rival or ""
-    met = ("yes" if verdict.met else "**no**") + ("" if verdict.certain else ", within the noise")
+    doubt = ", within the noise" if verdict.estimate.interval else ", in one round"
+    met = ("yes" if verdict.met else "**no**") + ("" if verdict.certain else doubt)
     return [rival, " and ".join(bounds), _with_interval(verdict.estimate, unit), met]
 
 
