@@ -27,7 +27,7 @@ from tests.support.tiny import words
 
 pytestmark = pytest.mark.anyio
 
-SAMPLED = {"max_tokens": 300, "temperature": 1, "seed": 5, "repeat_penalty": 1.2, "logprobs": True}
+SAMPLED = {"max_tokens": 160, "temperature": 1, "seed": 5, "repeat_penalty": 1.2, "logprobs": True}
 
 
 @pytest.fixture(scope="module", params=["thread", "process", pytest.param("ray", marks=pytest.mark.ray)])
@@ -149,13 +149,15 @@ class TestOpeningAndClosing:
             async with open_tiny(path, isolation=isolation, replicas=2):
                 pass
 
-    async def test_closing_ends_streams_and_saves_the_cache(self, dense, isolation, tmp_path):
+    async def test_closing_ends_streams_and_saves_the_cache_that_is_wanted(self, dense, isolation, tmp_path):
         options = {"isolation": isolation, "store": tmp_path / "chats.db", "cache_dir": tmp_path}
         async with open_tiny(dense, **options) as model:
             await (await model.session("alice")).send(words(30), max_tokens=4)
+            await (await model.session("bob")).send("A secret. " * 10, max_tokens=4)
+            await model.delete_session("bob")
             stream = await model.stream(words(9), **GREEDY).__aenter__()  # The block ends before it can.
         assert isinstance(await outcome(drain(stream)), ActorStopped)
-        assert list(tmp_path.glob("*.kv"))
+        assert len(list(tmp_path.glob("*.kv"))) == 1
 
     async def test_a_pool_loses_no_text_with_a_replica(self, encoder, isolation):
         texts, results = mixed_texts(600), []

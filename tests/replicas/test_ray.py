@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from collections import Counter
 from pathlib import Path
@@ -9,8 +10,10 @@ from pathlib import Path
 import anyio
 import pytest
 
-from llama_actors import LoadError, Ray
+from llama_actors import ActorCrashed, LoadError, Ray
+from tests.devices.peers import Worker
 from tests.replicas.brake import slow_motion
+from tests.replicas.fatal import FatalSpec
 from tests.support.driving import assert_same, drain, fresh, gather, open_tiny, read, until
 from tests.support.tiny import words
 
@@ -27,6 +30,13 @@ def serving(model):
     return [replica for replica in model.stats().replicas if replica.serving]
 
 
+async def output_of(program, address):
+    environment = os.environ | {"RAY_ADDRESS": address}
+    result = await anyio.run_process([sys.executable, "-c", program], env=environment, check=False)
+    assert (result.returncode, b"Traceback" in result.stderr) == (0, False), result.stderr.decode()
+    return result.stdout.decode()
+
+
 async def test_a_replica_that_goes_silent_is_replaced(cluster, braked, dense):
     async with open_tiny(dense, isolation=Ray(), hang_seconds=3) as model:
         async with model.stream(words(9), **SAMPLED | {"max_tokens": 2000}) as stream:
@@ -37,6 +47,23 @@ async def test_a_replica_that_goes_silent_is_replaced(cluster, braked, dense):
         assert (head + "".join(pieces), reply.usage.completion_tokens) == (reply.text, 2000)
         assert model.stats().restarts == 1
     await until(lambda: is_gone(silent))
+
+
+async def test_a_request_that_aborts_its_replica_at_once_is_still_blamed(cluster, dense, monkeypatch):
+    monkeypatch.setattr("llama_actors.runtime.actor.ModelHostSpec", FatalSpec)
+    async with open_tiny(dense, isolation=Ray(), max_restarts=3) as model:
+        with pytest.raises(ActorCrashed, match="even when it runs alone"):
+            await model.generate("!")
+
+
+async def test_a_replica_on_ray_uses_an_rpc_server_and_outlives_it(cluster, dense):
+    options = SAMPLED | {"max_tokens": 20}
+    with Worker() as worker:
+        async with open_tiny(dense, isolation=Ray(), rpc_servers=[worker.address]) as model:
+            worker.kill()
+            worker.revive()
+            assert_same(await model.generate(words(9), **options), await fresh(dense, words(9), **options))
+            assert model.stats().restarts == 1
 
 
 async def test_requests_for_cpus_and_gpus_reach_ray_and_are_given_back(cluster, dense):
@@ -93,10 +120,48 @@ async def main():
     print(model.stats().pid)
 asyncio.run(main())
 """
-    environment = os.environ | {"RAY_ADDRESS": cluster.address}
-    result = await anyio.run_process([sys.executable, "-c", program], env=environment, check=False)
-    assert (result.returncode, b"Traceback" in result.stderr) == (0, False), result.stderr.decode()
-    await until(lambda: is_gone(int(result.stdout.split()[-1])))
+    pid = int((await output_of(program, cluster.address)).split()[-1])
+    await until(lambda: is_gone(pid))
+
+
+async def test_ray_shutdown_under_an_open_model_stops_it_and_is_not_undone(cluster, dense):
+    program = f"""
+import asyncio, logging, ray
+from llama_actors import ActorStopped, Ray, TooManyRestarts, open_model
+logging.disable()
+async def main():
+    async with open_model({str(dense)!r}, isolation=Ray(), max_restarts=2) as model:
+        ray.shutdown()
+        ray.init = lambda **options: print("init")
+        try:
+            await model.generate("hi")
+        except ActorStopped:
+            print("stopped")
+try:
+    asyncio.run(main())
+except TooManyRestarts as error:
+    print(error.__cause__)
+"""
+    assert await output_of(program, cluster.address) == "stopped\nthe connection to Ray was closed\n"
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [("", "no Ray cluster to join"), ("local", "none is started"), ("127.0.0.1:{port}", "cannot reach")],
+)
+async def test_with_no_cluster_to_join_none_is_started_or_waited_for(
+    cluster, dense, monkeypatch, tmp_path, address, message
+):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", None)
+    monkeypatch.setattr("ray._private.services.find_gcs_addresses", set)
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", address.format(port=deaf.getsockname()[1]))
+        with pytest.raises(LoadError, match=message):
+            async with open_tiny(dense, isolation=Ray()):
+                pass
 
 
 async def test_a_node_dies_under_load_and_its_replicas_come_back_on_a_new_one(cluster, braked, dense):

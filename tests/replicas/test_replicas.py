@@ -16,6 +16,7 @@ from llama_actors import (
     open_model,
     open_supervisor,
 )
+from llama_actors.engine.protocol import Closed
 from llama_actors.runtime.options import parse_model_options
 from llama_actors.testing import Script
 from tests.embeddings.encoders import mixed_texts
@@ -119,6 +120,21 @@ async def test_a_text_that_always_crashes_fails_alone_and_spends_no_restarts(enc
         await until(lambda: [child.state for child in pool.tree().children] == ["running"] * 2)
 
 
+async def test_a_text_is_not_blamed_for_replicas_that_die_together(encoder, bench):
+    async def kill_both():
+        await until(lambda: bench.batches)
+        idle, busy = sorted(pool._service.dispatcher.replicas, key=lambda replica: len(replica.running))
+        idle.link.send = lambda command: None  # It is dead, and nobody knows yet.
+        for replica in (busy, idle):
+            replica.link._inbox.put(Closed(0, "killed"))
+            await until(lambda replica=replica: not replica.link)
+        bench.released.set()
+
+    async with open_embedder(encoder, replicas=2, isolation="thread", workers=1) as pool:
+        vectors, _ = await gather(pool.embed(["hold"]), kill_both())
+    assert len(vectors) == 1
+
+
 async def test_a_replica_past_its_budget_is_given_up_alone_until_it_is_the_last():
     async def use():
         async with open_model(script, replicas=2, max_restarts=0) as model:
@@ -174,6 +190,7 @@ async def test_replicas_that_fail_to_start_together_raise_one_error():
         ({"isolation": Ray()}, {"isolation": Ray(cpus=1), "threads": 1, "gpu_layers": 0}),
         ({"isolation": Ray(), "threads": 6}, {"isolation": Ray(cpus=6), "threads": 6}),
         ({"isolation": Ray(cpus=4, gpus=0.5)}, {"threads": 4, "gpu_layers": -1}),
+        ({"isolation": Ray(gpus=0.25), "replicas": 8}, {"neighbours": 4}),
     ],
 )
 def test_defaults_follow_from_where_the_replicas_run(given, expected, monkeypatch):

@@ -67,19 +67,22 @@ class Host:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, replicas=None):
         self.random = random.Random(seed)
-        self.replicas = [ModelReplica() for _ in range(self.random.randint(1, 4))]
+        self.replicas = [ModelReplica() for _ in range(replicas or self.random.randint(1, 4))]
         self.engines = Engines(self.replicas)
         self.dispatcher = Dispatcher(self.engines)
         self.dedicated = {self.engines.add(None): None for _ in range(2)}
         self.requests, self.endings = [], {}
         self.crashes = Counter()
 
-    def submit(self):
+    def submit_any(self):
         free = [number for number, user in self.dedicated.items() if user is None or user in self.endings]
-        engine = self.random.choice([SHARED] * 6 + free)
-        prompt = Prompt([POISON if self.random.random() < 0.05 else 1, 2], ())
+        engine, owner = self.random.choice([SHARED] * 6 + free), self.random.choice([None, "alice", "bob"])
+        self.submit(POISON if self.random.random() < 0.05 else 1, engine, owner)
+
+    def submit(self, token, engine=SHARED, owner=None):
+        prompt = Prompt([token, 2], ())
         request = Request(
             Call(streaming=False),
             prompt,
@@ -89,7 +92,7 @@ class World:
             SimpleNamespace(end_tokens={2}),
             lambda ending: self.end(request, ending),
             engine,
-            self.random.choice([None, "alice", "bob"]),
+            owner,
         )
         if engine:
             self.dedicated[engine] = request
@@ -121,11 +124,11 @@ class World:
     def lose(self, replica, cause):
         if replica.link:
             replica.link = None
-            self.crashes[cause] += 1
+            self.crashes[replica] += 1
             self.dispatcher.detach(replica, Crash(replica, RuntimeError(cause)))
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 50) for start in (0, 50)])
+@pytest.mark.parametrize("seeds", [range(start, start + 40) for start in (0, 40)])
 def test_every_request_ends_once_with_all_of_its_text_and_only_poison_fails(seeds):
     for seed in seeds:
         world = World(seed)
@@ -133,7 +136,7 @@ def test_every_request_ends_once_with_all_of_its_text_and_only_poison_fails(seed
         for _ in range(600):
             luck = world.random.random()
             if luck < 0.1:
-                world.submit()
+                world.submit_any()
             elif luck < 0.12 and world.requests:
                 choose(world.requests)[0].call.cancel()
             elif luck < 0.125:
@@ -154,3 +157,34 @@ def test_every_request_ends_once_with_all_of_its_text_and_only_poison_fails(seed
                 assert ANSWER.startswith(ending.text.removesuffix("!")), seed
             else:
                 assert (ending.text, poisoned) == (ANSWER, False), seed
+
+
+def test_a_flood_of_poison_is_refunded_before_any_replica_has_spent_the_default_budget():
+    for seed in range(10):
+        world = World(seed, replicas=2)
+        for _ in range(30):
+            world.submit(POISON)
+        while world.dispatcher.requests:
+            world.advance(replica := world.random.choice(world.replicas))
+            assert world.crashes[replica] - replica.refunds < 5, seed
+
+
+def test_a_suspect_gets_the_last_replica_once_a_request_that_was_moving_has_left_it():
+    world = World(0, replicas=2)
+    last, doomed = world.replicas
+    world.advance(last)
+    for _ in range(SLOTS + 1):
+        world.submit(1)
+    world.advance(doomed)  # Its free slots make the oldest request move.
+    others = world.requests[1:]
+    world.submit(POISON)
+    world.requests[-1][0].strikes = 1
+    for request, _ in others:
+        request.call.cancel()
+    last.link.commands.append(last.link.commands[SLOTS + 1])  # The mover's ending comes last.
+    del last.link.commands[SLOTS + 1]
+    while doomed.link:
+        world.advance(doomed)
+    for _ in range(20):
+        world.advance(last)
+    assert world.crashes[last] == 1

@@ -17,7 +17,7 @@ from llama_actors.embeddings.options import check_dimensions, divide_threads, wo
 from llama_actors.embeddings.protocol import Embedded, Event, Ready, Shape
 from llama_actors.embeddings.results import EmbedderInfo
 from llama_actors.embeddings.service import Service, log
-from llama_actors.engine.protocol import Closed
+from llama_actors.engine.protocol import Closed, Pong
 from llama_actors.errors import ActorStopped, LoadError
 from llama_actors.generation.adapters import StrPath
 from llama_actors.runtime.hosted import HostedActor
@@ -52,6 +52,8 @@ class PoolActor(HostedActor[Embedder, PoolReplica]):
         match event:
             case Embedded() if self._dispatcher:
                 self._dispatcher.receive(replica, event)
+            case Pong() if self._dispatcher:
+                self._dispatcher.hear(replica)
             case Ready(worker, shape):
                 replica.idle.append(worker)
                 if len(replica.idle) == len(self._spec.threads):

@@ -10,6 +10,7 @@ from llama_actors.actors.failures import afresh, caused_by
 from llama_actors.actors.tasks import Signal
 from llama_actors.embeddings.packing import Packer, Row
 from llama_actors.embeddings.protocol import Embed, Embedded, Shape
+from llama_actors.engine.protocol import Ping
 from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError
 from llama_actors.generation.forks import ForkGuard
 from llama_actors.transport.replica import Crash, Replica
@@ -48,6 +49,8 @@ class PoolReplica(Replica):
         super().__init__()
         self.idle: list[int] = []
         self.running: dict[int, _Batch] = {}
+        self.in_doubt = False
+        """Another has died since it last spoke. They may have died together, as on one machine."""
 
     def count_work(self) -> tuple[int, int]:
         return sum(len(batch.rows) for batch in self.running.values()), 0
@@ -95,6 +98,13 @@ class Dispatcher:
     def detach(self, replica: PoolReplica, crash: Crash | None) -> None:
         batches, replica.running = list(replica.running.values()), {}
         self._retries.extendleft(self._blame(batches, crash) if crash else batches)
+        for other in self.replicas:  # A batch that went from one corpse to the next would look guilty.
+            other.in_doubt = other.link is not None
+            other.send(Ping())
+        self.feed()
+
+    def hear(self, replica: PoolReplica) -> None:
+        replica.in_doubt = False
         self.feed()
 
     def stop(self, reason: ActorStopped) -> None:
@@ -142,7 +152,7 @@ class Dispatcher:
         return [_Batch(batch.rows, crash) for batch in batches]
 
     def _can_take(self, replica: PoolReplica) -> bool:
-        if not (replica.link and replica.idle):
+        if replica.in_doubt or not (replica.link and replica.idle):
             return False
         running = replica.running.values()
         return not (running and (self._retries or any(batch.suspected_of for batch in running)))

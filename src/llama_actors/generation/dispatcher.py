@@ -129,6 +129,7 @@ class Dispatcher:
         if output.ending == "cancelled" and request in self._placement.moving and not request.call.cancelled:
             self._placement.drop(request)  # The text that this ending flushes will be held back again.
             self._placement.send(request)
+            self._placement.use_room()
             return
         request.take(output)
         self.totals["completion_tokens"] += len(output.samples)

@@ -86,6 +86,8 @@ class Quarantine:
         self.suspects: list[Request] = []
         """Only the first may run."""
         self._ward: ModelReplica | None = None
+        self._outbreak = False
+        """Crashes go on outside the ward. Nobody else starts, or they would outrun their refunds."""
 
     def admit(self, requests: list[Request]) -> None:
         self.suspects += [request for request in requests if request not in self.suspects]
@@ -93,17 +95,20 @@ class Quarantine:
     def lose(self, replica: ModelReplica) -> None:
         if self._ward is replica:
             self._ward = None
+        elif self.suspects and replica.running:
+            self._outbreak = True
 
     def allows(
         self, request: Request, serving: list[ModelReplica], needed: ModelReplica | None
     ) -> list[ModelReplica]:
         """The replicas open to this request. `needed` is the only one that the first suspect can use."""
+        self._outbreak &= bool(self.suspects)
         if not (self.suspects and serving):
             self._ward = None
             return serving
         ward = needed or self._ward or min(serving, key=lambda replica: len(replica.requests))
         if request not in self.suspects:
-            return [replica for replica in serving if replica is not ward]
+            return [replica for replica in serving if replica is not ward and not self._outbreak]
         # Suspects that have been cleared may run on beside the next. Anyone else must finish first.
         if request is not self.suspects[0] or (ward.requests and ward is not self._ward):
             return []

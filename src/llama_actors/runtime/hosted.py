@@ -133,6 +133,7 @@ class HostedActor(Child[Handle], Generic[Handle, Member]):
                             case Pong(loaded_percent=percent):
                                 watchdog.hear(event)
                                 self._show(Progress("load", min(percent, 99), 100))
+                                self.receive(replica, event, ready)
                             case Logged(level, message, fields):
                                 getattr(self.log, level)(message, **fields)
                             case _:

@@ -45,6 +45,7 @@ def parse_hosting_options(options: Mapping[str, Any]) -> dict[str, Any]:
             defaults = {
                 "threads": max(int(cpus), 1),
                 "gpu_layers": -1 if gpus or options["rpc_servers"] else 0,
+                "neighbours": min(replicas, int(1 / gpus)) if 0 < gpus < 1 else 1,
             }
         case _:
             kind = ValueError if isinstance(isolation, str) else TypeError

@@ -5,8 +5,10 @@ import math
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from importlib.metadata import version
+from itertools import takewhile
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,13 +20,12 @@ from llama_actors.engine.threads import start_thread
 from llama_actors.transport.inbox import Inbox
 from llama_actors.transport.link import EXIT_SECONDS, HostLost, Link
 from llama_actors.transport.ray.actor import RemoteHost, take_all
+from llama_actors.transport.ray.cluster import import_ray, join_cluster
 from llama_actors.transport.ray.options import Ray, actor_options
 from llama_actors.transport.ray.origin import Origin
 
 _GLANCE_SECONDS = 0.2
-"""Ray's waits cannot be interrupted, so they are made this short."""
-
-_joining = threading.Lock()
+"""How often a wait looks whether the link, or Ray, has been closed. Ray does not say."""
 
 
 class RayLink(Link):
@@ -52,9 +53,13 @@ class RayLink(Link):
         self._outbox.put(command)
 
     async def receive(self) -> list[Any]:
-        events = await self._inbox.take()
-        if self._loss:
-            raise self._loss
+        """What came before a loss is delivered first, since it says what the host was doing."""
+        arrivals = await self._inbox.take()
+        events = list(takewhile(lambda arrival: not isinstance(arrival, HostLost), arrivals))
+        if not events:
+            raise arrivals[0]
+        if len(events) < len(arrivals):
+            self._inbox.put(self._loss)
         return events
 
     async def close(self, *, kill: bool) -> None:
@@ -69,7 +74,10 @@ class RayLink(Link):
 
     def _main(self) -> None:
         with self._reporting_loss():
-            self._ray = ray = _join_cluster()
+            self._ray = ray = import_ray()
+            if not self._spec.weights.restarted:  # A restart must not undo the application's ray.shutdown().
+                join_cluster(ray)
+            self._check_connected()
             atexit.register(self._leave, 0)  # After Ray's own hook, so that it runs before.
             try:
                 actor = ray.remote(RemoteHost).options(**actor_options(self._request)).remote()
@@ -77,7 +85,7 @@ class RayLink(Link):
                     self._start(actor)
                     self._bring_events(actor)
                 finally:
-                    if ray.is_initialized():  # If not, any call would start a cluster of its own.
+                    if ray.is_initialized():
                         ray.kill(actor)
             finally:
                 atexit.unregister(self._leave)
@@ -86,7 +94,7 @@ class RayLink(Link):
         request = self._request
         patience_seconds = math.inf if self._spec.weights.restarted else request.placement_seconds
         try:
-            theirs, self.pid, self.node = self._result(actor.introduce.remote(), patience_seconds)
+            theirs, self.pid, self.node = self._call(actor.introduce, patience_seconds=patience_seconds)
         except TimeoutError:
             raise HostLost(
                 f"Ray found no room for a replica with cpus={request.cpus:g} and gpus={request.gpus:g} in "
@@ -94,7 +102,7 @@ class RayLink(Link):
             ) from None
         if theirs != (ours := version("llama-actors")):
             raise HostLost(f"Ray node {self.node} has llama-actors {theirs}, and this program has {ours}")
-        if failure := self._result(actor.start.remote(self._spec, self._origin)):
+        if failure := self._call(actor.start, self._spec, self._origin):
             raise HostLost(f"on Ray node {self.node}: {failure}")
         self._placed.set()
 
@@ -103,7 +111,7 @@ class RayLink(Link):
         decoder = msgpack.Decoder(list[events])
         sender = start_thread("ray-commands", lambda: self._take_commands(actor))
         with self._reporting_loss():
-            while batch := self._result(actor.events.remote()):
+            while batch := self._call(actor.events):
                 self._inbox.put(*decoder.decode(batch))
         self._abandoned = True
         self._outbox.put(None)
@@ -111,20 +119,27 @@ class RayLink(Link):
 
     def _take_commands(self, actor: Any) -> None:
         with self._reporting_loss():
-            while not self._abandoned and (commands := take_all(self._outbox)):
-                self._result(actor.handle.remote(msgpack.encode(commands)))
-            if not self._abandoned:
-                self._result(actor.stop.remote())
+            last = False
+            while not last:
+                commands, last = take_all(self._outbox)
+                self._call(actor.handle, msgpack.encode(commands))
+            self._call(actor.stop)
 
-    def _result(self, call: Any, patience_seconds: float = math.inf) -> Any:
+    def _call(self, method: Any, *arguments: object, patience_seconds: float = math.inf) -> Any:
         deadline = time.monotonic() + patience_seconds
-        while not self._abandoned and self._ray.is_initialized():
-            try:
-                return self._ray.get(call, timeout=_GLANCE_SECONDS)
-            except self._ray.exceptions.GetTimeoutError:
-                if time.monotonic() > deadline:
-                    raise
-        raise HostLost("the connection to Ray was closed")
+        self._check_connected()
+        # Not `ray.get`: if a thread is inside that during `ray.shutdown()`, Ray ends the process.
+        answer = method.remote(*arguments).future()
+        while not wait([answer], _GLANCE_SECONDS).done:
+            self._check_connected()
+            if time.monotonic() > deadline:
+                raise TimeoutError
+        return answer.result()
+
+    def _check_connected(self) -> None:
+        """It goes before every call to Ray, which would start a cluster of its own if it had none."""
+        if self._abandoned or not self._ray.is_initialized():
+            raise HostLost("the connection to Ray was closed")
 
     @contextmanager
     def _reporting_loss(self) -> Iterator[None]:
@@ -134,15 +149,3 @@ class RayLink(Link):
             self._loss = self._loss or HostLost(str(error) or repr(error))
             self._placed.set()
             self._inbox.put(self._loss)
-
-
-def _join_cluster() -> Any:
-    """Use the application's own connection to Ray, or else connect to the cluster that is running."""
-    try:
-        import ray
-    except ImportError:
-        raise HostLost("isolation=Ray(...) needs Ray; install this package with its extra `ray`") from None
-    with _joining:
-        if not ray.is_initialized():
-            ray.init(address="auto")
-    return ray
