@@ -65,11 +65,9 @@ def throughput(setup: Setup) -> Contenders:
             await peer.embed(mixed_texts(16, -1))
             yield play
 
-    ours = partial(open_embedder, setup.model, threads=setup.threads)
     python = partial(open_llama_cpp_python, setup, embedding=True, n_ctx=512)
     return {
-        OURS: embedding(ours()),
-        f"{OURS}, worker per core": embedding(ours(workers=setup.threads)),
+        OURS: embedding(open_embedder(setup.model, threads=setup.threads)),
         BARE: embedding(open_bare_loop(setup, "embed")),
         _PYTHON_FLASH: embedding(python(flash_attn=True)),
         SERVER: embedding(open_llama_server(setup, embedding=True, n_parallel=-1, n_ctx=0)),  # Its defaults.

@@ -20,6 +20,7 @@ void bind_embedder(py::module_& module) {
         .def_property_readonly("max_texts", &Embedder::max_texts)
         .def_property_readonly("pulse", &Embedder::pulse)
         .def("set_interrupted", &Embedder::set_interrupted, "value"_a)
+        .def("set_threads", &Embedder::set_threads, "threads"_a)
         .def(
             "embed",
             [](Embedder& embedder, const std::vector<std::vector<Token>>& texts) -> std::optional<py::bytes> {

@@ -63,6 +63,12 @@ Embedder::Embedder(std::shared_ptr<Model> model, const EmbedderParameters& param
       width_(parameters.pooling == "rank" ? static_cast<int>(llama_model_n_cls_out(model->get()))
                                           : llama_model_n_embd_out(model->get())) {}
 
+void Embedder::set_threads(int threads) {
+    const Exclusive exclusive(entered_);
+    require_range("threads", threads, 1, GGML_MAX_N_THREADS);
+    llama_set_n_threads(runner_.get(), threads, threads);
+}
+
 std::optional<std::vector<float>> Embedder::embed(const std::vector<std::vector<Token>>& texts) {
     const Exclusive exclusive(entered_);
     auto together = run(texts);

@@ -25,6 +25,8 @@ public:
     void set_interrupted(bool value) { runner_.set_interrupted(value); }
     uint64_t pulse() const { return runner_.pulse(); }
 
+    void set_threads(int threads);
+
     // Returns the results end to end, or nothing when it is interrupted. A text that gives NaN spoils no
     // other.
     std::optional<std::vector<float>> embed(const std::vector<std::vector<Token>>& texts);

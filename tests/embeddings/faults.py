@@ -14,6 +14,7 @@ class Bench:
 
     def __init__(self):
         self.batches = []
+        self.threads = []
         self.released = threading.Event()
 
 
@@ -26,6 +27,10 @@ class FaultyEmbedder:
 
     def __getattr__(self, name):
         return getattr(self._real, name)
+
+    def set_threads(self, threads):
+        bench.threads.append(threads)
+        self._real.set_threads(threads)
 
     def embed(self, texts):
         bench.batches.append(texts)

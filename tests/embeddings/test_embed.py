@@ -217,8 +217,7 @@ async def test_a_pool_joins_a_supervisor_and_reports_its_load(encoder):
             await pool.embed("babe")
 
 
-def test_cores_are_divided_between_workers(monkeypatch):
-    monkeypatch.setattr("llama_actors.embeddings.options.usable_cores", lambda: 8)
-    assert divide_threads({"workers": 3}) == (3, 3, 2)
-    assert divide_threads({"workers": 9}) == (1,) * 9
-    assert divide_threads({"workers": 2, "threads": 4}) == (2, 2)
+def test_cores_are_divided_between_workers():
+    assert divide_threads(8, 3) == (3, 3, 2)
+    assert divide_threads(8, 9) == (1,) * 9
+    assert divide_threads(4, 2) == (2, 2)

@@ -35,6 +35,17 @@ async def test_a_query_waits_for_one_batch_of_bulk_work(encoder, bench):
 
 
 @pytest.mark.anyio
+async def test_a_lone_batch_has_every_thread_to_itself_and_bulk_work_divides_them(encoder, bench):
+    async with open_embedder(encoder, threads=2, batch_size=32) as pool, anyio.create_task_group() as group:
+        group.start_soon(pool.embed, "hold")
+        await until(lambda: bench.batches)
+        group.start_soon(pool.embed, BULK[:4])
+        await until(lambda: pool.stats().queued == 4)
+        bench.released.set()
+    assert (pool.info.workers, bench.threads) == (2, [2, 1, 1])
+
+
+@pytest.mark.anyio
 async def test_cancelling_drops_queued_work(encoder, bench):
     async with open_embedder(encoder, workers=1, batch_size=32) as pool:
         async with anyio.create_task_group() as group:

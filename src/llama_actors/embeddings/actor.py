@@ -13,7 +13,7 @@ from llama_actors.embeddings.dispatcher import Dispatcher, PoolReplica
 from llama_actors.embeddings.handle import Embedder
 from llama_actors.embeddings.host import PoolHostSpec
 from llama_actors.embeddings.inputs import Framer
-from llama_actors.embeddings.options import check_dimensions, divide_threads, worker_settings
+from llama_actors.embeddings.options import check_dimensions, count_workers, divide_threads, worker_settings
 from llama_actors.embeddings.protocol import Embedded, Event, Ready, Shape
 from llama_actors.embeddings.results import EmbedderInfo
 from llama_actors.embeddings.service import Service, log
@@ -77,9 +77,9 @@ class PoolActor(HostedActor[Embedder, PoolReplica]):
     def _plan(self) -> PoolHostSpec:
         import_module("numpy")  # Now, in this thread, or the first call would stall the event loop for it.
         options, files = self.options, self.files
-        return PoolHostSpec(
-            weights_settings(options, files.parts), worker_settings(options, files), divide_threads(options)
-        )
+        shares = divide_threads(options["threads"], count_workers(options, files))
+        settings = worker_settings(options, files, min(shares))
+        return PoolHostSpec(weights_settings(options, files.parts), settings, shares, options["threads"])
 
     def _first_opening(self, shape: Shape) -> Dispatcher:
         check_dimensions(self.options, shape.width)

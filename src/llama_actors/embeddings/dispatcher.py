@@ -42,6 +42,8 @@ class _Batch:
     rows: list[Row[Call]]
     suspected_of: Crash | None = None
     """It was running at this crash. So it runs alone on its replica, and another crash is its own."""
+    borrowed: Sequence[int] = ()
+    """Workers that sit idle while it uses their threads."""
 
 
 class PoolReplica(Replica):
@@ -114,7 +116,7 @@ class Dispatcher:
 
     def receive(self, replica: PoolReplica, event: Embedded) -> None:
         batch = replica.running.pop(event.worker)
-        replica.idle.append(event.worker)
+        replica.idle += [*batch.borrowed, event.worker]
         size = self.width * _FLOAT_BYTES
         for at, (call, position, tokens) in enumerate(batch.rows):
             call.values[position * size : (position + 1) * size] = event.values[at * size : (at + 1) * size]
@@ -133,8 +135,10 @@ class Dispatcher:
             if not (batch := self._next_batch()):
                 return
             worker = replica.idle.pop()
+            if not (replica.running or self._retries or self._packer):  # It is all the work that there is.
+                batch.borrowed, replica.idle = replica.idle, []
             replica.running[worker] = batch
-            replica.send(Embed(worker, [row.tokens for row in batch.rows]))
+            replica.send(Embed(worker, [row.tokens for row in batch.rows], alone=bool(batch.borrowed)))
 
     def _blame(self, batches: list[_Batch], crash: Crash) -> list[_Batch]:
         """Return what to run again. The search for a guilty text costs no restarts, since it ends."""

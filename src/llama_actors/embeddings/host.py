@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from msgspec.structs import asdict
 
 from llama_actors import _native
-from llama_actors.embeddings.protocol import Command, Embedded, Event, Ready, Shape, WorkerSettings
+from llama_actors.embeddings.protocol import Command, Embed, Embedded, Event, Ready, Shape, WorkerSettings
 from llama_actors.engine.hosting import HostSpec
 from llama_actors.engine.llama_loading import LazyWeights
 from llama_actors.engine.protocol import Closed, Ping, Pong
@@ -20,6 +20,7 @@ class PoolHostSpec(HostSpec, frozen=True):
     settings: WorkerSettings
     threads: tuple[int, ...]
     """For each worker."""
+    all_threads: int
 
     def build(self, emit: Callable[[Event], None]) -> "PoolHost":
         return PoolHost(self, EmbeddingWeights(self.weights), emit)
@@ -43,7 +44,7 @@ class PoolHost:
             pulses = {worker.number: pulse for worker in self._workers if (pulse := worker.pulse) is not None}
             self._emit(Pong(self._weights.loaded_percent, pulses))
         else:
-            self._workers[command.worker].inbox.put(command.texts)
+            self._workers[command.worker].inbox.put(command)
 
     def stop(self) -> None:
         self._weights.cancel_load()
@@ -63,7 +64,7 @@ class Worker:
         self, number: int, spec: PoolHostSpec, weights: EmbeddingWeights, emit: Callable[[Event], None]
     ) -> None:
         self.number = number
-        self.inbox: SimpleQueue[list[list[int]] | None] = SimpleQueue()
+        self.inbox: SimpleQueue[Embed | None] = SimpleQueue()
         self._spec = spec
         self._weights = weights
         self._emit = emit
@@ -89,12 +90,14 @@ class Worker:
         self._report(Closed(self.number, error))
 
     def _serve(self) -> None:
-        embedder, shape = self._weights.open_embedder(self._spec.settings, self._spec.threads[self.number])
+        share = self._spec.threads[self.number]
+        embedder, shape = self._weights.open_embedder(self._spec.settings, share)
         self._embedder = embedder
         self._report(Ready(self.number, shape))
-        while (texts := wait_for_work(self.inbox)) is not None:
+        while batch := wait_for_work(self.inbox):
             self._busy = True
-            values = embedder.embed(texts)
+            embedder.set_threads(self._spec.all_threads if batch.alone else share)
+            values = embedder.embed(batch.texts)
             self._busy = False
             self._batches += 1
             if values is not None:

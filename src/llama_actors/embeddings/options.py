@@ -16,6 +16,7 @@ Overflow: TypeAlias = Literal["raise", "truncate"]
 _Tokens: TypeAlias = Annotated[int, Meta(ge=1, le=1 << 15)]
 
 _POOLINGS: dict[str, Pooling] = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
+_MOST_USUAL_WORKERS = 4
 _USUAL_CONTEXT_TOKENS = 4096
 """Each worker has buffers for its longest text, and some models were trained to 32,768 tokens."""
 
@@ -59,14 +60,21 @@ def check_dimensions(options: Mapping[str, Any], width: int) -> None:
         raise ValueError(f"dimensions is {options['dimensions']}, and this model's vectors have {width}")
 
 
-def divide_threads(options: Mapping[str, Any]) -> tuple[int, ...]:
+def count_workers(options: Mapping[str, Any], files: ModelFiles) -> int:
+    """Threads that share a batch wait for each other, so more workers are faster. But each needs a context,
+    which is large for a causal model."""
+    is_encoder = files.metadata.get(f"{files.architecture}.attention.causal") == "false"
+    usual = min(options["threads"], _MOST_USUAL_WORKERS) if is_encoder and not _on_gpu(options) else 1
+    return int(options.get("workers", usual))
+
+
+def divide_threads(threads: int, workers: int) -> tuple[int, ...]:
     """Each worker's share, which is at least one."""
-    workers = options.get("workers", 1)
-    each, spare = divmod(options["threads"], workers)
+    each, spare = divmod(threads, workers)
     return tuple(max(each + (worker < spare), 1) for worker in range(workers))
 
 
-def worker_settings(options: Mapping[str, Any], files: ModelFiles) -> WorkerSettings:
+def worker_settings(options: Mapping[str, Any], files: ModelFiles, threads: int) -> WorkerSettings:
     trained = int(files.metadata.get(f"{files.architecture}.context_length", 0))
     context_size = options.get("context_size", min(trained, _USUAL_CONTEXT_TOKENS))
     if context_size > trained:
@@ -76,16 +84,18 @@ def worker_settings(options: Mapping[str, Any], files: ModelFiles) -> WorkerSett
     return WorkerSettings(
         pooling=_pooling(options.get("pooling"), files),
         context_size=context_size,
-        batch_size=options.get("batch_size") or _fast_batch_size(options),
+        batch_size=options.get("batch_size") or _fast_batch_size(options, threads),
         flash_attention=options.get("flash_attention"),
     )
 
 
-def _fast_batch_size(options: Mapping[str, Any]) -> int:
+def _fast_batch_size(options: Mapping[str, Any], threads: int) -> int:
     """Attention spans a whole batch, so on a CPU it should be just large enough to occupy the threads."""
-    if options.get("gpu_layers", _native.supports_gpu()):
-        return 2048
-    return min(128 * min(divide_threads(options)), 512)
+    return 2048 if _on_gpu(options) else min(128 * threads, 512)
+
+
+def _on_gpu(options: Mapping[str, Any]) -> bool:
+    return bool(options.get("gpu_layers", options["rpc_servers"] or _native.supports_gpu()))
 
 
 def _pooling(chosen: Pooling | None, files: ModelFiles) -> Pooling:

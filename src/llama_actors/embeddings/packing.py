@@ -31,6 +31,9 @@ class Packer(Generic[Owner]):
         self._follows: dict[Owner, Owner] = {}
         self._small_went_last = False
 
+    def __bool__(self) -> bool:
+        return bool(self._small or self._bulk)
+
     def __len__(self) -> int:
         return sum(len(rows) for lane in (self._small, self._bulk) for rows in lane.values())
 

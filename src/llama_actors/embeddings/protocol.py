@@ -29,6 +29,8 @@ class Shape(Struct, frozen=True, kw_only=True):
 class Embed(Frame, frozen=True):
     worker: int
     texts: list[list[int]]
+    alone: bool = False
+    """The other workers will stay idle until this is answered, so it may use their threads."""
 
 
 class Ready(Frame, frozen=True):
