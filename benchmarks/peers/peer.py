@@ -69,5 +69,5 @@ def user(text: str) -> Messages:
 
 def llama_prefix() -> Path:
     """The installed llama.cpp that our own extension was built against."""
-    command = ["make", "--silent", "--eval", "prefix: ; @echo $(llama_ROOT)", "prefix"]
+    command = ["make", "--silent", "llama-prefix"]
     return Path(subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).strip())

@@ -80,7 +80,7 @@ async def test_a_pool_of_workers_embeds_remotely(relays, tmp_path):
     encoder, texts = write_encoder(tmp_path / "encoder.gguf"), mixed_texts(40)
     async with open_embedder(encoder, threads=1) as pool:
         expected = await pool.embed(texts)
-    async with open_embedder(encoder, workers=2, rpc_servers=[relays[0].address]) as pool:
+    async with open_embedder(encoder, workers=2, batch_size=128, rpc_servers=[relays[0].address]) as pool:
         np.testing.assert_allclose(await pool.embed(texts), expected, atol=2e-3)
     assert relays[0].commands[GRAPH_COMPUTE] > 1
 
