@@ -1,34 +1,48 @@
 """What replicas add, and whether chats find their caches among them."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from time import perf_counter
 
-from benchmarks.harness import Contenders, Figures, Goal, Setup, filler, measuring, workload
-from benchmarks.peers import Ours, contending, open_ours
+from benchmarks.harness import Contenders, Figures, Goal, Round, Setup, filler, measuring, workload
+from benchmarks.peers import Ours, open_ours
 from llama_actors import Message, Reply
 
 _RATE = "tokens/s"
 _HITS = "follow-ups that hit, %"
 
 
-async def two_batches(ours: Ours, number: int) -> Figures:
-    began = perf_counter()
-    await ours.streams([f"{filler(4, (number, each))}: tell a story." for each in range(16)], 24)
-    return {_RATE: 16 * 24 / (perf_counter() - began)}
+@asynccontextmanager
+async def two_batches(setup: Setup, *, models: int, replicas: int) -> AsyncIterator[Round]:
+    async def play(number: int) -> Figures:
+        prompts = [f"{filler(4, (number, each))}: tell a story." for each in range(16)]
+        began = perf_counter()
+        await asyncio.gather(*(ours.streams(prompts[at::models], 24) for at, ours in enumerate(opened)))
+        return {_RATE: 16 * 24 / (perf_counter() - began)}
+
+    async with AsyncExitStack() as stack:
+        opening = partial(open_ours, replace(setup, threads=1), replicas=replicas, isolation="process")
+        opened = [await stack.enter_async_context(opening()) for _ in range(models)]
+        for ours in opened:
+            await ours.warm_up()
+        yield play
 
 
-@workload("replicas", seconds=40, goals=[Goal(_RATE, ["one replica"], at_least=1.7)])
+@workload("replicas", seconds=70, goals=[Goal(_RATE, ["one replica"], at_least=1.7)])
 def replicas(setup: Setup) -> Contenders:
     """Replicas
 
-    Sixteen short prompts at once, and 24 tokens for each. A replica is a process with one thread.
+    Sixteen short prompts at once, and 24 tokens for each. A replica is a process with one thread. Two separate
+    models, each given half of the prompts, show what the machine allows.
     """
-    single = replace(setup, threads=1)
     return {
-        name: contending(open_ours(single, replicas=count, isolation="process"), two_batches)
-        for name, count in {"two replicas": 2, "one replica": 1}.items()
+        "two replicas": two_batches(setup, models=1, replicas=2),
+        "one replica": two_batches(setup, models=1, replicas=1),
+        "two separate models": two_batches(setup, models=2, replicas=1),
     }
 
 

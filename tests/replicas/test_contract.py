@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import ExitStack
 
 import anyio
 import numpy as np
@@ -149,13 +150,17 @@ class TestOpeningAndClosing:
             async with open_tiny(path, isolation=isolation, replicas=2):
                 pass
 
-    async def test_closing_ends_streams_and_saves_the_cache_that_is_wanted(self, dense, isolation, tmp_path):
+    async def test_closing_ends_streams_and_saves_the_cache_that_is_wanted(
+        self, dense, isolation, braked, tmp_path
+    ):
         options = {"isolation": isolation, "store": tmp_path / "chats.db", "cache_dir": tmp_path}
-        async with open_tiny(dense, **options) as model:
-            await (await model.session("alice")).send(words(30), max_tokens=4)
-            await (await model.session("bob")).send("A secret. " * 10, max_tokens=4)
-            await model.delete_session("bob")
-            stream = await model.stream(words(9), **GREEDY).__aenter__()  # The block ends before it can.
+        with ExitStack() as after_closing:
+            async with open_tiny(dense, **options) as model:
+                await (await model.session("alice")).send(words(30), max_tokens=4)
+                await (await model.session("bob")).send("A secret. " * 10, max_tokens=4)
+                await model.delete_session("bob")
+                after_closing.enter_context(slow_motion(model))
+                stream = await model.stream(words(9), **GREEDY).__aenter__()
         assert isinstance(await outcome(drain(stream)), ActorStopped)
         assert len(list(tmp_path.glob("*.kv"))) == 1
 
