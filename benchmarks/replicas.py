@@ -36,8 +36,8 @@ async def two_batches(setup: Setup, *, models: int, replicas: int) -> AsyncItera
 def replicas(setup: Setup) -> Contenders:
     """Replicas
 
-    Sixteen short prompts at once, and 24 tokens for each. A replica is a process with one thread. Two separate
-    models, each given half of the prompts, show what the machine allows.
+    Sixteen short prompts at once, and 24 tokens for each. A replica is a process with one thread. Two
+    separate models, each given half of the prompts, show what the machine allows.
     """
     return {
         "two replicas": two_batches(setup, models=1, replicas=2),
