@@ -152,3 +152,14 @@ async def test_llama_cpps_log_is_silent_until_someone_listens(dense, capfd, capl
         await fresh(dense, "hello", max_tokens=1)
     structlog.reset_defaults()
     assert any("llama_model_loader" in event.get("line", "") for event in events)
+
+
+async def test_an_open_model_has_no_work_left_in_threads_for_a_fork_to_cut_short(dense, monkeypatch):
+    async def warm_up(self):
+        await anyio.sleep(0.2)
+        finished.append(True)
+
+    finished = []
+    monkeypatch.setattr("llama_actors.chat.prompts.Prompts.warm_up", warm_up)
+    async with open_tiny(dense):
+        assert finished

@@ -43,7 +43,7 @@ class Prompts:
         self.grammar_threads = anyio.CapacityLimiter(4)
 
     async def warm_up(self) -> None:
-        """Compile the template while the weights load. A fault in it is for each chat to report."""
+        """Compile the template ahead of the first chat. A fault in it is for each chat to report."""
         with suppress(ValueError):
             await self._in_line(0, lambda: (self.template, self.format))
 

@@ -51,7 +51,7 @@ class ModelActor(HostedActor[Model, ModelReplica]):
             await self.find_files(to_generate=True)
             template = self.options.get("chat_template", self.files.metadata.get("tokenizer.chat_template"))
             self._prompts = Prompts(self.files.tokenizer, template)
-            self._tasks.start_soon(self._prompts.warm_up)
+            await self._prompts.warm_up()  # Not in the background, whose locks a fork would inherit held.
             yield
             self._tasks.cancel_scope.cancel()
 
