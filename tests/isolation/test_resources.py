@@ -4,10 +4,15 @@ import tracemalloc
 import pytest
 
 from tests.support.driving import gather, open_tiny
-from tests.support.levels import descriptors, library_threads, resident_megabytes
+from tests.support.levels import allocations, descriptors, library_threads
 from tests.support.tiny import words
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+
+
+def assert_level(before, after):
+    most = {"native heap in kB": 4000, "Python allocations": 10_000}
+    assert all(after[name] - before[name] < most[name] for name in before), (before, after)
 
 
 async def test_memory_levels_off_over_distinct_requests(dense):
@@ -15,8 +20,8 @@ async def test_memory_levels_off_over_distinct_requests(dense):
         sizes = []
         for wave in range(0, 2000, 100):
             await gather(*(model.generate(words(70, seed), max_tokens=2) for seed in range(wave, wave + 100)))
-            sizes.append(resident_megabytes() if wave in (400, 1900) else None)
-    assert sizes[-1] - sizes[4] < 8
+            sizes.append(allocations() if wave in (400, 1900) else None)
+    assert_level(sizes[4], sizes[-1])
 
 
 @pytest.mark.parametrize(("isolation", "times"), [("thread", 50), ("process", 6)])
@@ -32,10 +37,10 @@ async def test_opening_and_closing_leaks_no_memory_threads_or_descriptors(hybrid
         async with open_tiny(hybrid, **options) as model:
             await (await model.session("alice", dedicated=True)).send("hi", max_tokens=2)
         if done in (1, times // 2, times - 1):
-            readings.append(((descriptors(), len(library_threads())), resident_megabytes()))
+            readings.append((allocations(), (descriptors(), len(library_threads()))))
     early, halfway, last = readings
-    assert last[0] == early[0]
-    assert last[1] - halfway[1] < 20
+    assert last[1] == early[1]
+    assert_level(halfway[0], last[0])
 
 
 async def test_an_idle_session_holds_under_20_kilobytes(dense):

@@ -3,15 +3,9 @@
 import ctypes
 import gc
 import os
-import subprocess
 import sys
 import threading
 from pathlib import Path
-
-
-def resident_megabytes() -> float:
-    gc.collect()
-    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])) / 1024
 
 
 class _HeapInfo(ctypes.Structure):
