@@ -1,4 +1,5 @@
 import gc
+import logging
 import tracemalloc
 
 import pytest
@@ -8,6 +9,14 @@ from tests.support.levels import allocations, descriptors, library_threads
 from tests.support.tiny import words
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+
+
+@pytest.fixture(autouse=True)
+def _no_routine_logs():
+    """pytest keeps every record, which would look like a leak."""
+    logging.disable(logging.INFO)
+    yield
+    logging.disable(logging.NOTSET)
 
 
 def assert_level(before, after):

@@ -126,8 +126,8 @@ async def test_a_text_is_not_blamed_for_replicas_that_die_together(encoder, benc
         idle, busy = sorted(pool._service.dispatcher.replicas, key=lambda replica: len(replica.running))
         idle.link.send = lambda command: None  # It is dead, and nobody knows yet.
         for replica in (busy, idle):
-            replica.link._inbox.put(Closed(0, "killed"))
-            await until(lambda replica=replica: not replica.link)
+            (link := replica.link)._inbox.put(Closed(0, "killed"))
+            await until(lambda replica=replica, link=link: replica.link is not link)
         bench.released.set()
 
     async with open_embedder(encoder, replicas=2, isolation="thread", workers=1) as pool:
