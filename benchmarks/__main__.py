@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks import report, rounds
 from benchmarks.harness import Setup, Workload, discover
 from benchmarks.results import Result
-from llama_actors.engine.sizing import usable_cores
-from llama_actors.models import resolve
+from llama_actors.llama.sizing import usable_cores
+from llama_actors.sources import resolve
 
 
 def parse(workloads: dict[str, Workload]) -> argparse.Namespace:

@@ -13,13 +13,13 @@ from contextlib import ExitStack
 
 from benchmarks.paced import REPLY_TOKENS, PacedSpec
 from llama_actors import Model, Ray, open_model
-from llama_actors.engine.host import ModelHostSpec
-from llama_actors.generation.adapters import absolute
-from llama_actors.runtime.hosted import STAND_INS
+from llama_actors.hosting.files import Origin
+from llama_actors.hosting.link import Link
+from llama_actors.hosting.options import Isolation
+from llama_actors.hosting.replicas import STAND_INS, connect
+from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.testing import Script
-from llama_actors.transport import Isolation, connect
-from llama_actors.transport.link import Link
-from llama_actors.transport.ray.origin import Origin
+from llama_actors.validation import absolute
 
 _STEPS_PER_SECOND = 50
 _SECONDS = 5

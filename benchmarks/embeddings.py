@@ -16,7 +16,7 @@ from benchmarks.peers import BARE, OURS, PYTHON, SERVER, Peer, open_llama_server
 from benchmarks.peers.bare_loop import open_bare_loop
 from benchmarks.peers.llama_cpp_python import open_llama_cpp_python
 from llama_actors import Embedder, open_embedder
-from llama_actors.models import resolve
+from llama_actors.sources import resolve
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _RATE = "texts/s"

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from llama_actors.engine.host import ModelHost, ModelHostSpec
+from llama_actors.engine.host import ModelHost
 from llama_actors.engine.protocol import Event
+from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.testing.backend import ScriptedWeights
 from llama_actors.testing.faults import Faults
 

@@ -3,7 +3,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from llama_actors.models import resolve
+from llama_actors.sources import resolve
 from tests.support import tiny
 
 # Fixed seeds, and no verdict that depends on speed. --hypothesis-profile=search looks for new faults.

@@ -10,14 +10,16 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "src" / "llama_actors"
 LAYERS = [
     "actors",
-    "models",
+    "sources",
     "engine",
-    "transport",
+    "llama",
+    "hosting",
+    "constraints",
     "chat",
     "generation",
     "sessions",
-    "runtime",
     "embeddings",
+    "model",
     "blocking",
     "testing",
     "server",
@@ -46,7 +48,7 @@ def test_a_layer_imports_only_those_below_it(folder):
     } == {}
 
 
-@pytest.mark.parametrize("name", ["scheduler", "admission", "waiting", "pacing", "speculation", "job"])
+@pytest.mark.parametrize("name", ["scheduler", "admission", "pacing", "speculation", "job"])
 def test_scheduling_has_no_clock_io_or_native_code(name):
     assert not imports(PACKAGE / "engine" / f"{name}.py") & {"time", "os", "threading", "socket", "_native"}
 

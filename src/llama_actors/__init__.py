@@ -34,16 +34,15 @@ from llama_actors.errors import (
 )
 from llama_actors.generation.options import RequestOptions
 from llama_actors.generation.stream import Stream
+from llama_actors.hosting.options import Ray
+from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.messages import Message, ToolCall
+from llama_actors.model.actor import ModelSpec, open_model
+from llama_actors.model.model import Model, ModelInfo, Stats
+from llama_actors.model.options import MTP, ModelOptions, PromptLookup
 from llama_actors.progress import Progress
 from llama_actors.replies import Done, Event, Logprob, Reasoning, Reply, Text, Timings, Usage
-from llama_actors.runtime.handle import Model
-from llama_actors.runtime.options import MTP, ModelOptions, PromptLookup
-from llama_actors.runtime.spec import ModelSpec, open_model
-from llama_actors.runtime.status import ModelInfo, Stats
 from llama_actors.sessions.handle import Session
-from llama_actors.transport.ray.options import Ray
-from llama_actors.transport.replica import ReplicaStats
 
 __all__ = [
     "MTP",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from llama_actors.replies import Reply
@@ -68,3 +68,17 @@ class SessionConflict(StoreError):
 
 class ToolError(Exception):
     """Raise this in a tool to give the model its message as the result, instead of failing the call."""
+
+
+Error = TypeVar("Error", bound=Exception)
+
+
+def caused_by(cause: BaseException | None, error: Error) -> Error:
+    """`raise error from cause`, for an error that will be raised later or elsewhere."""
+    error.__cause__ = cause
+    return error
+
+
+def afresh(error: Error) -> Error:
+    """A copy for one caller. A shared instance would collect the traceback of everyone it failed."""
+    return caused_by(error.__cause__, type(error)(*error.args))

@@ -1,11 +1,15 @@
 """Checks keyword options once, at the boundary."""
 
 import difflib
+import os
 from collections.abc import Collection, Mapping
 from functools import cache
-from typing import Any, get_type_hints
+from pathlib import Path
+from typing import Any, TypeAlias, get_type_hints
 
 import msgspec
+
+StrPath: TypeAlias = str | os.PathLike[str]
 
 
 def checked(options: Mapping[str, Any], schema: Any, *, unchecked: Collection[str] = ()) -> dict[str, Any]:
@@ -38,6 +42,11 @@ def checked_text(name: str, text: object) -> str:
             f"{name} has a lone surrogate at index {error.start}, so it is not valid Unicode"
         ) from None
     return text
+
+
+def absolute(path: StrPath) -> bytes:
+    """A restart must find the same file, even if the program has changed folder since."""
+    return os.fsencode(Path(path).expanduser().absolute())
 
 
 def _suggestion(name: str, known: Collection[str]) -> str:

@@ -66,7 +66,7 @@ async def test_a_model_gives_up_when_its_patience_runs_out(dense):
 
 async def test_a_model_that_waits_for_its_server_can_be_closed(dense, monkeypatch):
     # Or its worker would be killed in the end, whatever it did.
-    monkeypatch.setattr("llama_actors.transport.process.EXIT_SECONDS", 1e6)
+    monkeypatch.setattr("llama_actors.hosting.process.EXIT_SECONDS", 1e6)
     with Worker() as victim:
         model = await (opening := open_tiny(dense, rpc_servers=[victim.address])).__aenter__()
         victim.kill()
@@ -78,7 +78,7 @@ async def test_a_model_that_waits_for_its_server_can_be_closed(dense, monkeypatc
 
 
 async def test_a_load_that_is_stuck_on_a_silent_server_can_be_cancelled(dense, workers, monkeypatch):
-    monkeypatch.setattr("llama_actors.transport.process.EXIT_SECONDS", 1e6)
+    monkeypatch.setattr("llama_actors.hosting.process.EXIT_SECONDS", 1e6)
     with Relay(workers[0], silent_from=GRAPH_COMPUTE) as relay, anyio.CancelScope() as scope:
 
         def cancel_once_stuck(progress):
@@ -93,10 +93,10 @@ async def test_a_load_that_is_stuck_on_a_silent_server_can_be_cancelled(dense, w
 def test_a_load_that_is_stuck_on_a_silent_server_ends_its_process(dense, workers):
     program = """
 import os, sys
-from llama_actors.engine.llama import LlamaWeights
-from llama_actors.engine.rpc import client
-from llama_actors.engine.settings import ContextSettings, WeightsSettings
-client.STALL_SECONDS = 0.3
+from llama_actors.llama.backend import LlamaWeights
+from llama_actors.llama import rpc_client
+from llama_actors.engine.protocol import ContextSettings, WeightsSettings
+rpc_client.STALL_SECONDS = 0.3
 settings = WeightsSettings(parts=(os.fsencode(sys.argv[1]),), rpc_servers=(sys.argv[2],))
 LlamaWeights(settings).open(ContextSettings())
 """

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from llama_actors.engine.rpc import handshake, server
+from llama_actors.llama import rpc_client, rpc_server
 from tests.devices.peers import Worker
 
 
@@ -15,7 +15,7 @@ def test_it_warns_then_reports_once_it_listens_and_a_signal_ends_it_quietly(numb
         warning, report = worker.said
         assert "no authentication" in warning
         assert (report.startswith("Serving CPU ("), worker.address) == (True, f"127.0.0.1:{worker.port}")
-        handshake.greet([worker.address])
+        rpc_client.greet([worker.address])
         with socket.create_connection(("127.0.0.1", worker.port)):
             worker.process.send_signal(number)
             assert (worker.process.wait(), worker.process.stderr.read()) == (0, "")
@@ -23,8 +23,8 @@ def test_it_warns_then_reports_once_it_listens_and_a_signal_ends_it_quietly(numb
 
 def test_connections_are_kept_alive_so_that_a_vanished_client_is_dropped():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        for descriptor in server._own_sockets(listener.getsockname()[1]):
-            server._drop_vanished_clients(descriptor)
+        for descriptor in rpc_server._own_sockets(listener.getsockname()[1]):
+            rpc_server._drop_vanished_clients(descriptor)
         with socket.create_connection(listener.getsockname()), listener.accept()[0] as accepted:
             assert accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
             assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 10

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-from llama_actors.embeddings.host import EmbeddingWeights, PoolHost, PoolHostSpec
+from llama_actors.llama.embedder import EmbeddingWeights, PoolHost, PoolHostSpec
 
 TOKENS = {word: number for number, word in enumerate(["nan", "raise", "abort", "hang", "hold"], 5)}
 

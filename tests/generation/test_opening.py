@@ -6,9 +6,9 @@ import pytest
 import structlog
 
 from llama_actors import LoadError, ModelSpec, open_model
-from llama_actors.engine.settings import ContextSettings
-from llama_actors.engine.sizing import Footprint, choose_sizes
-from llama_actors.models import resolve
+from llama_actors.engine.protocol import ContextSettings
+from llama_actors.llama.sizing import Footprint, choose_sizes
+from llama_actors.sources import resolve
 from tests.support import tiny
 from tests.support.driving import GREEDY, fresh, open_tiny, until
 from tests.support.tiny import words

@@ -16,9 +16,7 @@ from llama_actors import (
     open_supervisor,
 )
 from llama_actors.engine.protocol import SHARED, Closed, Open, Pong
-from llama_actors.transport.link import HostLost
-from llama_actors.transport.thread import ThreadLink
-from llama_actors.transport.watchdog import TICKS, Watchdog
+from llama_actors.hosting.link import TICKS, HostLost, ThreadLink, Watchdog
 from tests.support.driving import assert_same, before, drain, fresh, gather, open_tiny, outcome, read, until
 from tests.support.tiny import byte_token, words
 

@@ -10,13 +10,13 @@ from threading import Event
 import pytest
 
 from llama_actors.errors import LoadError
-from llama_actors.models import cache as cache_module
-from llama_actors.models import resolve
+from llama_actors.sources import cache as cache_module
+from llama_actors.sources import resolve
 from tests.models.checkpoints import Contents, edit
 
 PAUSING_CONVERSION = """
 import sys
-from llama_actors.models import resolve
+from llama_actors.sources import resolve
 
 def pause(progress):
     if progress.done:
@@ -52,7 +52,7 @@ def test_a_checkpoint_is_converted_once_with_rising_progress(llama):
 
 def test_opening_a_converted_model_imports_nothing_heavy(llama):
     resolve(llama)
-    script = "import sys; from llama_actors.models import resolve; resolve(sys.argv[1]); print(*sys.modules)"
+    script = "import sys; from llama_actors.sources import resolve; resolve(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script, llama], text=True).split()
     assert {"gguf", "huggingface_hub", "numpy", "safetensors"}.isdisjoint(modules)
 

@@ -4,8 +4,8 @@ import pytest
 from gguf import PoolingType, TokenType
 from safetensors.numpy import load_file, save_file
 
-from llama_actors.models import resolve
-from llama_actors.models.conversion import weights as weights_module
+from llama_actors.sources import resolve
+from llama_actors.sources.conversion import weights as weights_module
 from tests.models.checkpoints import (
     BYTE_LEVEL,
     TEMPLATE,

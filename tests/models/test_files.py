@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from llama_actors.errors import LoadError
-from llama_actors.models import check_gguf, resolve
+from llama_actors.sources import check_gguf, resolve
 from tests.models.checkpoints import EMPTY_GGUF
 
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from llama_actors.errors import LoadError
-from llama_actors.models import resolve
 from llama_actors.progress import Progress
+from llama_actors.sources import resolve
 from tests.models.checkpoints import EMPTY_GGUF, Contents, edit, save_llama
 
 PARTS = {f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf": EMPTY_GGUF + bytes(1000 * part) for part in (1, 2)}
@@ -94,7 +94,7 @@ def test_a_stalled_download_can_be_cancelled_and_leaves_nothing(hub, tmp_path):
 
 def test_a_download_ends_with_its_killed_process_and_the_next_clears_up(hub, tmp_path):
     hub.stalls = True
-    script = "from llama_actors.models import resolve; resolve('org/repo')"
+    script = "from llama_actors.sources import resolve; resolve('org/repo')"
     with subprocess.Popen([sys.executable, "-c", script]) as process:
         stalled = hub.stalled.wait(60)
         process.kill()

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
 
-from llama_actors.embeddings import protocol as embedding
 from llama_actors.engine import protocol
-from llama_actors.transport.frames import FrameReader, FrameWriter
+from llama_actors.hosting.process import FrameReader, FrameWriter
+from llama_actors.llama import embedder as embedding
 from tests.properties.pieces import singly, splits
 
 UNIONS = {

@@ -5,8 +5,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from llama_actors.engine.host import ModelHost, ModelHostSpec
-from llama_actors.engine.llama import LlamaWeights
+from llama_actors.engine.host import ModelHost
+from llama_actors.llama.backend import LlamaWeights, ModelHostSpec
 
 
 def _lever(model_path):

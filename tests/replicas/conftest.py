@@ -19,5 +19,5 @@ def cluster():
 @pytest.fixture(scope="module")
 def braked():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("llama_actors.runtime.actor.ModelHostSpec", BrakedSpec)
+        patch.setattr("llama_actors.model.actor.ModelHostSpec", BrakedSpec)
         yield

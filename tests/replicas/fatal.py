@@ -3,8 +3,8 @@
 import os
 import signal
 
-from llama_actors.engine.host import ModelHost, ModelHostSpec
-from llama_actors.engine.llama import LlamaWeights
+from llama_actors.engine.host import ModelHost
+from llama_actors.llama.backend import LlamaWeights, ModelHostSpec
 from tests.support.tiny import byte_token
 
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from llama_actors import LoadError
-from llama_actors.models import resolve
-from llama_actors.transport.ray.origin import Origin
+from llama_actors.hosting.files import Origin
+from llama_actors.sources import resolve
 from tests.models.checkpoints import save_llama
 
 

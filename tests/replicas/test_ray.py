@@ -50,7 +50,7 @@ async def test_a_replica_that_goes_silent_is_replaced(cluster, braked, dense):
 
 
 async def test_a_request_that_aborts_its_replica_at_once_is_still_blamed(cluster, dense, monkeypatch):
-    monkeypatch.setattr("llama_actors.runtime.actor.ModelHostSpec", FatalSpec)
+    monkeypatch.setattr("llama_actors.model.actor.ModelHostSpec", FatalSpec)
     async with open_tiny(dense, isolation=Ray(), max_restarts=3) as model:
         with pytest.raises(ActorCrashed, match="even when it runs alone"):
             await model.generate("!")
@@ -94,7 +94,7 @@ async def test_a_replica_that_cannot_start_is_a_load_error(cluster, dense, isola
 
 
 async def test_a_node_with_another_release_is_refused(cluster, dense, monkeypatch):
-    monkeypatch.setattr("llama_actors.transport.ray.link.version", lambda name: "0.0.1")
+    monkeypatch.setattr("llama_actors.hosting.ray.version", lambda name: "0.0.1")
     with pytest.raises(LoadError, match=r"this program has 0\.0\.1"):
         async with open_tiny(dense, isolation=Ray()):
             pass

@@ -17,7 +17,7 @@ from llama_actors import (
     open_supervisor,
 )
 from llama_actors.engine.protocol import Closed
-from llama_actors.runtime.options import parse_model_options
+from llama_actors.model.options import parse_model_options
 from llama_actors.testing import Script
 from tests.embeddings.encoders import mixed_texts
 from tests.support.driving import before, drain, gather, open_tiny, outcome, read, until
@@ -194,7 +194,7 @@ async def test_replicas_that_fail_to_start_together_raise_one_error():
     ],
 )
 def test_defaults_follow_from_where_the_replicas_run(given, expected, monkeypatch):
-    monkeypatch.setattr("llama_actors.runtime.hosting.usable_cores", lambda: 8)
+    monkeypatch.setattr("llama_actors.hosting.options.usable_cores", lambda: 8)
     assert expected.items() <= parse_model_options(given).items()
 
 

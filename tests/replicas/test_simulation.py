@@ -15,7 +15,7 @@ from llama_actors.generation.engines import Engines
 from llama_actors.generation.options import parse_options
 from llama_actors.generation.request import Request
 from llama_actors.generation.routing import ModelReplica
-from llama_actors.transport.replica import Crash
+from llama_actors.hosting.replicas import Crash
 
 SLOTS, POISON, LENGTH = 2, 13, 5
 ANSWER = "01234"

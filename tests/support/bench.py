@@ -5,8 +5,7 @@ from collections import defaultdict
 
 from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.engine import Engine
-from llama_actors.engine.protocol import Report, Sampling, Submit
-from llama_actors.engine.settings import ContextSettings, Limits
+from llama_actors.engine.protocol import ContextSettings, Limits, Report, Sampling, Submit
 from tests.support.scripted import ScriptedBackend
 
 

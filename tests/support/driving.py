@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from llama_actors import Done, Text, open_model
-from llama_actors.engine.llama_context import LlamaContext
+from llama_actors.llama.backend import LlamaContext
 from tests.support.tiny import byte_token
 
 GREEDY = {"temperature": 0, "logprobs": True}

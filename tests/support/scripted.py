@@ -9,7 +9,7 @@ import pickle
 import zlib
 
 from llama_actors.engine.backend import StateLost
-from llama_actors.engine.settings import Limits
+from llama_actors.engine.protocol import Limits
 from llama_actors.engine.tokens import pack
 
 END = 0

@@ -6,7 +6,7 @@ import sys
 import jsonschema
 import pytest
 
-from llama_actors.chat.constraints import check, compose, json_grammar, parse_constraint
+from llama_actors.constraints.constraint import check, compose, json_grammar, parse_constraint
 from llama_actors.errors import InvalidConstraint, InvalidOutput
 
 
@@ -60,7 +60,7 @@ def test_an_option_of_the_wrong_type_is_a_type_error(options):
 
 def test_importing_loads_neither_llguidance_nor_pydantic():
     code = (
-        "import sys, llama_actors.chat.constraints, llama_actors.chat.tools, llama_actors.engine.grammar;"
+        "import sys, llama_actors.chat.tools, llama_actors.engine.grammar;"
         "print({'llguidance', 'pydantic'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

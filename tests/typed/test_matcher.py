@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llama_actors.chat.constraints import parse_constraint
+from llama_actors.constraints.constraint import parse_constraint
 from llama_actors.engine.grammar import GrammarCompiler, GrammarError
 from tests.typed.walks import allowed
 

@@ -9,7 +9,7 @@ import msgspec
 import pydantic
 import pytest
 
-from llama_actors.chat.constraints import parse_constraint
+from llama_actors.constraints.constraint import parse_constraint
 from llama_actors.errors import InvalidConstraint, InvalidOutput
 
 

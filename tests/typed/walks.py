@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 
-from llama_actors.chat.constraints import compose, parse_constraint
+from llama_actors.constraints.constraint import compose, parse_constraint
 from llama_actors.engine.grammar import GrammarCompiler
-from llama_actors.engine.llama_files import load_vocabulary
+from llama_actors.llama.weights import load_vocabulary
 
 
 def allowed(mask):

@@ -57,7 +57,7 @@ DEFECTS = [
     ),
     Defect(
         "A cross-encoder's document is not put in BERT's second segment",
-        "src/llama_actors/models/conversion/bert.py",
+        "src/llama_actors/sources/conversion/bert.py",
         "second_segment",
         ("bert", "bert-other-first-segment", "bert-other-second-segment"),
     ),

@@ -3,10 +3,9 @@
 from llama_actors.actors.actor import Actor, ActorRef, ActorSpec
 from llama_actors.actors.child import Child, Incarnation, Spec
 from llama_actors.actors.mailbox import Mailbox
-from llama_actors.actors.nesting import Supervised, SupervisorSpec
 from llama_actors.actors.policy import Restart, Strategy
 from llama_actors.actors.status import ChildStatus
-from llama_actors.actors.supervisor import Supervisor, open_supervisor
+from llama_actors.actors.supervisor import Supervised, Supervisor, SupervisorSpec, open_supervisor
 
 __all__ = [
     "Actor",

@@ -12,11 +12,10 @@ from typing import Generic, TypeVar
 import anyio
 
 from llama_actors.actors.child import Child, Incarnation
-from llama_actors.actors.failures import afresh, caused_by
 from llama_actors.actors.mailbox import Mailbox, check_size
 from llama_actors.actors.status import ChildStatus
 from llama_actors.actors.tasks import Signal
-from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError
+from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, afresh, caused_by
 
 Message = TypeVar("Message")
 Answer = TypeVar("Answer")

@@ -6,9 +6,8 @@ from typing import Generic, TypeVar
 
 from anyio.lowlevel import checkpoint
 
-from llama_actors.actors.failures import afresh
 from llama_actors.actors.tasks import Signal
-from llama_actors.errors import ActorStopped, Overloaded
+from llama_actors.errors import ActorStopped, Overloaded, afresh
 
 Item = TypeVar("Item")
 

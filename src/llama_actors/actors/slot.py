@@ -9,11 +9,10 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from llama_actors.actors.child import Child, Incarnation
-from llama_actors.actors.failures import afresh, caused_by
 from llama_actors.actors.policy import Budget, Record, Restart
 from llama_actors.actors.status import ChildStatus, State
 from llama_actors.actors.tasks import Signal, as_crash
-from llama_actors.errors import ActorStopped
+from llama_actors.errors import ActorStopped, afresh, caused_by
 from llama_actors.log import Logger
 
 log = Logger("llama_actors.actors")

@@ -1,5 +1,6 @@
 """Small pieces of task plumbing that behave the same on asyncio and trio."""
 
+import os
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -109,3 +110,16 @@ async def in_thread(work: Callable[[], Value], limiter: anyio.CapacityLimiter | 
     return await anyio.to_thread.run_sync(
         work, abandon_on_cancel=True, limiter=limiter or anyio.CapacityLimiter(1)
     )
+
+
+class ForkGuard:
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._pid = os.getpid()
+
+    def check(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                f"this {self._what} was opened before a fork, and belongs to the process that forked this "
+                "one; open another here"
+            )

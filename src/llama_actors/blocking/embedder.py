@@ -12,7 +12,7 @@ from llama_actors.blocking.lifetime import Lifetime
 from llama_actors.embeddings.inputs import check_many
 from llama_actors.embeddings.options import EmbedderOptions, EmbedOptions, Overflow
 from llama_actors.embeddings.results import Array, EmbedderInfo, EmbedderStats, Embeddings, Ranked
-from llama_actors.generation.adapters import StrPath
+from llama_actors.validation import StrPath
 
 
 class EmbeddingStream:

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import anyio
 
-from llama_actors.generation.forks import ForkGuard
+from llama_actors.actors.tasks import ForkGuard
 
 Result = TypeVar("Result")
 

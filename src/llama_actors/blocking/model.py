@@ -9,13 +9,13 @@ from llama_actors.actors import ChildStatus
 from llama_actors.blocking.lifetime import Lifetime
 from llama_actors.blocking.session import Session, off_the_loop
 from llama_actors.blocking.stream import Stream
-from llama_actors.generation.adapters import StrPath
 from llama_actors.generation.options import RequestOptions
 from llama_actors.messages import Conversation, as_messages
+from llama_actors.model.model import ModelInfo, Stats
+from llama_actors.model.options import ModelOptions
 from llama_actors.replies import Reply, Value
-from llama_actors.runtime.options import ModelOptions
-from llama_actors.runtime.status import ModelInfo, Stats
 from llama_actors.sessions.options import SessionOptions
+from llama_actors.validation import StrPath
 
 
 class Model(Lifetime[llama_actors.Model]):

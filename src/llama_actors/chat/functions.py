@@ -13,8 +13,8 @@ import msgspec
 
 from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.docstrings import read_docstring
-from llama_actors.chat.schemas import plain_copy
-from llama_actors.chat.shapes import Shape, cached_if_hashable, shape_of
+from llama_actors.constraints.schemas import plain_copy
+from llama_actors.constraints.shapes import Shape, cached_if_hashable, shape_of
 from llama_actors.errors import InvalidConstraint, ToolError
 
 

@@ -10,7 +10,7 @@ import anyio
 
 from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.shaping import PLAIN, Expectation, Shaping, expect
-from llama_actors.chat.tokenizer import Tokenizer
+from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.messages import Message, as_dict
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from llama_actors.chat.constraints import (
+from llama_actors.chat.tools import Toolbox, parse_tools
+from llama_actors.constraints.constraint import (
     CONSTRAINT_OPTIONS,
     Constraint,
     check,
@@ -15,9 +16,8 @@ from llama_actors.chat.constraints import (
     json_grammar,
     parse_constraint,
 )
-from llama_actors.chat.grammars import lark_string
-from llama_actors.chat.tokenizer import Tokenizer
-from llama_actors.chat.tools import Toolbox, parse_tools
+from llama_actors.constraints.lark import lark_string
+from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.validation import checked_text
 
 if TYPE_CHECKING:

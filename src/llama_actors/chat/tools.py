@@ -9,7 +9,7 @@ from anyio.lowlevel import checkpoint
 
 from llama_actors.actors.tasks import open_bare_task_group
 from llama_actors.chat.functions import Function
-from llama_actors.chat.schemas import plain_copy
+from llama_actors.constraints.schemas import plain_copy
 from llama_actors.errors import ToolError
 from llama_actors.messages import Message, ToolCall
 from llama_actors.validation import converted

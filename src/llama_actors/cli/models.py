@@ -14,12 +14,12 @@ from typer import Option
 from llama_actors import LoadError, _native
 from llama_actors.cli import options
 from llama_actors.cli.terminal import progress_bars, write, write_table
-from llama_actors.engine.llama_files import load_vocabulary
-from llama_actors.engine.placement import GPU_ADVICE
-from llama_actors.engine.rpc.handshake import dotted, protocol_version
-from llama_actors.engine.sizing import memory_bytes, usable_cores
-from llama_actors.models import cache_root, resolve
-from llama_actors.models.files import part_names
+from llama_actors.llama.devices import GPU_ADVICE
+from llama_actors.llama.rpc_client import dotted, protocol_version
+from llama_actors.llama.sizing import memory_bytes, usable_cores
+from llama_actors.llama.weights import load_vocabulary
+from llama_actors.sources import cache_root, resolve
+from llama_actors.sources.files import part_names
 
 
 def pull(

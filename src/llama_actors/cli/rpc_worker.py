@@ -9,10 +9,10 @@ from typer import Option
 
 from llama_actors import _native
 from llama_actors.cli.terminal import complain
-from llama_actors.engine.placement import gpus_among, label
-from llama_actors.engine.rpc.handshake import dotted, protocol_version
-from llama_actors.engine.rpc.server import free_address, start_server
-from llama_actors.engine.sizing import usable_cores
+from llama_actors.llama.devices import gpus_among, label
+from llama_actors.llama.rpc_client import dotted, protocol_version
+from llama_actors.llama.rpc_server import free_address, start_server
+from llama_actors.llama.sizing import usable_cores
 
 _LOG_SECONDS = 0.2
 

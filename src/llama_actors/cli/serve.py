@@ -25,9 +25,9 @@ from llama_actors import (
 )
 from llama_actors.cli import options
 from llama_actors.cli.terminal import complain, progress_bars
-from llama_actors.engine.llama_files import only_embeds
-from llama_actors.runtime.loading import find_files
-from llama_actors.runtime.options import parse_model_options
+from llama_actors.hosting.files import find_files
+from llama_actors.llama.weights import only_embeds
+from llama_actors.model.options import parse_model_options
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 _NAMED = re.compile(r"(?P<name>\w[\w.:/-]*)=(?P<source>.+)")

@@ -13,10 +13,10 @@ from llama_actors import Message
 from llama_actors.cli import options
 from llama_actors.cli.terminal import write, write_table
 from llama_actors.engine.cache.disk import SnapshotFolder
-from llama_actors.models import cache_root
 from llama_actors.sessions.options import checked_name
 from llama_actors.sessions.store import Store, open_store
 from llama_actors.sessions.transcript import Transcript, export_json
+from llama_actors.sources import cache_root
 
 _PREVIEW_CHARACTERS = 50
 

@@ -11,19 +11,17 @@ from llama_actors.actors import ChildStatus
 from llama_actors.actors.tasks import in_thread, open_bare_task_group
 from llama_actors.embeddings.dispatcher import Dispatcher, PoolReplica
 from llama_actors.embeddings.handle import Embedder
-from llama_actors.embeddings.host import PoolHostSpec
 from llama_actors.embeddings.inputs import Framer
 from llama_actors.embeddings.options import check_dimensions, count_workers, divide_threads, worker_settings
-from llama_actors.embeddings.protocol import Embedded, Event, Ready, Shape
 from llama_actors.embeddings.results import EmbedderInfo
 from llama_actors.embeddings.service import Service, log
 from llama_actors.engine.protocol import Closed, Pong
 from llama_actors.errors import ActorStopped, LoadError
-from llama_actors.generation.adapters import StrPath
-from llama_actors.runtime.hosted import HostedActor
-from llama_actors.runtime.options import weights_settings
-from llama_actors.transport.link import HostLost, Link
-from llama_actors.transport.replica import Crash
+from llama_actors.hosting.link import HostLost, Link
+from llama_actors.hosting.options import weights_settings
+from llama_actors.hosting.replicas import Crash, HostedActor
+from llama_actors.llama.embedder import Embedded, Event, PoolHostSpec, Ready, Shape
+from llama_actors.validation import StrPath
 
 
 class PoolActor(HostedActor[Embedder, PoolReplica]):

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 
 from anyio.lowlevel import checkpoint
 
-from llama_actors.actors.failures import afresh, caused_by
-from llama_actors.actors.tasks import Signal
+from llama_actors.actors.tasks import ForkGuard, Signal
 from llama_actors.embeddings.packing import Packer, Row
-from llama_actors.embeddings.protocol import Embed, Embedded, Shape
 from llama_actors.engine.protocol import Ping
-from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError
-from llama_actors.generation.forks import ForkGuard
-from llama_actors.transport.replica import Crash, Replica
+from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, afresh, caused_by
+from llama_actors.hosting.replicas import Crash, Replica
+from llama_actors.llama.embedder import Embed, Embedded, Shape
 
 _FLOAT_BYTES = 4
 

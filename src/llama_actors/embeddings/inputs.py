@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.prompts import MOST_CHARACTERS
 from llama_actors.embeddings.results import TextOverflow
-from llama_actors.runtime.loading import ModelFiles
+from llama_actors.hosting.files import ModelFiles
 from llama_actors.validation import checked_text
 
 _INLINE_CHARACTERS = 2048

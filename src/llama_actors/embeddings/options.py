@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 from msgspec import Meta
 
 from llama_actors import _native
-from llama_actors.embeddings.protocol import Pooling, WorkerSettings
 from llama_actors.errors import LoadError
-from llama_actors.runtime.hosting import UNCHECKED, HostingOptions, parse_hosting_options
-from llama_actors.runtime.loading import ModelFiles
+from llama_actors.hosting.files import ModelFiles
+from llama_actors.hosting.options import UNCHECKED, HostingOptions, parse_hosting_options
+from llama_actors.llama.embedder import Pooling, WorkerSettings
 from llama_actors.validation import checked, checked_text
 
 Overflow: TypeAlias = Literal["raise", "truncate"]

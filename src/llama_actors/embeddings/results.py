@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from llama_actors.embeddings.protocol import Pooling
 from llama_actors.errors import ContextOverflow
-from llama_actors.transport.replica import ReplicaStats
+from llama_actors.hosting.replicas import ReplicaStats
+from llama_actors.llama.embedder import Pooling
 
 if TYPE_CHECKING:
     import numpy as np

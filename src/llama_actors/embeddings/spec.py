@@ -8,8 +8,8 @@ from llama_actors.actors.tasks import task_block
 from llama_actors.embeddings.actor import PoolActor
 from llama_actors.embeddings.handle import Embedder
 from llama_actors.embeddings.options import EmbedderOptions, parse_embedder_options
-from llama_actors.generation.adapters import StrPath
-from llama_actors.runtime.hosted import checked_source
+from llama_actors.hosting.replicas import checked_source
+from llama_actors.validation import StrPath
 
 
 class EmbedderSpec:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias
 
 from llama_actors.engine.grammar import GrammarCompiler
-from llama_actors.engine.protocol import Logged, Sample, Sampling
-from llama_actors.engine.settings import ContextSettings, Limits
+from llama_actors.engine.protocol import ContextSettings, Limits, Logged, Sample, Sampling
 
 Blob: TypeAlias = bytes | memoryview
 Entry: TypeAlias = tuple[int, Sequence[int], int]

@@ -10,9 +10,18 @@ from typing import Any
 from llama_actors.engine.backend import Backend, Outcome
 from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.grammar import Matcher
-from llama_actors.engine.protocol import Cancel, Event, Forget, Gauges, Output, Report, Sample, Submit
+from llama_actors.engine.protocol import (
+    Cancel,
+    ContextSettings,
+    Event,
+    Forget,
+    Gauges,
+    Output,
+    Report,
+    Sample,
+    Submit,
+)
 from llama_actors.engine.scheduler import Scheduler, Step
-from llama_actors.engine.settings import ContextSettings
 
 
 class Engine:

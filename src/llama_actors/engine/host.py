@@ -2,23 +2,30 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
+from queue import SimpleQueue
 
-from llama_actors.engine.backend import Weights
+from llama_actors.engine.backend import Backend, Weights
 from llama_actors.engine.cache.disk import SnapshotFolder
-from llama_actors.engine.decode_thread import DecodeThread
-from llama_actors.engine.hosting import HostSpec
-from llama_actors.engine.llama import LlamaWeights
-from llama_actors.engine.protocol import Close, Closed, Command, Event, Open, Ping, Pong
-from llama_actors.engine.settings import WeightsSettings
-
-
-class ModelHostSpec(HostSpec, frozen=True):
-    commands = Command
-    events = Event
-
-    def build(self, emit: Callable[[Event], None]) -> "ModelHost":
-        return ModelHost(LlamaWeights(self.weights), self.weights, emit)
+from llama_actors.engine.cache.prefixes import PrefixCache
+from llama_actors.engine.engine import Engine
+from llama_actors.engine.grammar import GrammarError, Matcher
+from llama_actors.engine.protocol import (
+    Cancel,
+    Close,
+    Closed,
+    Command,
+    Event,
+    Forget,
+    Open,
+    Opened,
+    Ping,
+    Pong,
+    Submit,
+    WeightsSettings,
+)
+from llama_actors.engine.threads import Chores, failure_of, start_thread, wait_for_work
 
 
 class ModelHost:
@@ -60,3 +67,92 @@ class ModelHost:
         if isinstance(event, Closed):
             self._engines.pop(event.engine, None)
         self._emit(event)
+
+
+class DecodeThread:
+    def __init__(
+        self, order: Open, weights: Weights, folder: SnapshotFolder | None, emit: Callable[[Event], None]
+    ) -> None:
+        self._order = order
+        self._weights = weights
+        self._folder = folder
+        self._emit = emit
+        self._inbox: SimpleQueue[Submit | Cancel | Forget | None] = SimpleQueue()  # None only wakes it.
+        self._running: tuple[Engine, Backend] | None = None
+        self._stopping = self._busy = False
+        self._steps = 0
+        self._compiler = Chores(f"grammars-{order.engine}")
+        self._thread = start_thread(f"decode-{order.engine}", self._main)
+
+    @property
+    def pulse(self) -> int | None:
+        """A number that rises while it works, even inside a step. `None` while it waits."""
+        running = self._running
+        return self._steps + running[1].pulse if running and self._busy else None
+
+    def send(self, command: Submit | Cancel | Forget) -> None:
+        if isinstance(command, Cancel) and (running := self._running):
+            running[0].notice_cancel(command.request)
+        self._inbox.put(command)
+
+    def stop(self) -> None:
+        self._stopping = True
+        if running := self._running:
+            running[0].halt()
+        self._wake()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _wake(self) -> None:
+        self._inbox.put(None)
+
+    def _main(self) -> None:
+        error = failure_of(self._serve)
+        self._stopping = True
+        self._compiler.finish()
+        self._running = None  # The last reference: the context is freed here, before anyone is told.
+        self._pass_on_log()
+        self._emit(Closed(self._order.engine, error))
+
+    def _serve(self) -> None:
+        number, settings = self._order.engine, self._order.settings
+        backend = self._weights.open(settings)
+        if self._folder:
+            self._folder.open()
+        cache = PrefixCache(backend, self._folder, self._wake, self._emit)
+        engine = Engine(number, backend, cache, settings, self._emit, self._compile_later)
+        self._running = engine, backend
+        self._pass_on_log()
+        engine.report()
+        self._emit(Opened(number, backend.limits))
+
+        while not self._stopping:
+            commands = [] if self._busy else [wait_for_work(self._inbox)]
+            self._busy = True
+            commands += [self._inbox.get() for _ in range(self._inbox.qsize())]
+            engine.handle([command for command in commands if command])
+            self._busy = not self._stopping and engine.step()
+            self._steps += 1
+            self._pass_on_log()
+
+        self._busy = False
+        leftovers = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        for command in leftovers:
+            if isinstance(command, Forget):
+                cache.forget(command.owner)
+        cache.hibernate()
+
+    def _compile_later(self, request: Submit) -> Future[Matcher]:
+        def compile_grammar() -> Matcher:
+            if self._stopping or request.grammar is None:
+                raise GrammarError("the engine has stopped")
+            matcher = self._weights.grammars().compile(request.grammar)
+            matcher.replay(request.generated)
+            return matcher
+
+        return self._compiler.add(compile_grammar, self._wake)
+
+    def _pass_on_log(self) -> None:
+        for line in self._weights.drain_log():
+            self._emit(line)

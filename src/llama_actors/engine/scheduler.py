@@ -10,8 +10,7 @@ from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.grammar import Matcher
 from llama_actors.engine.job import Job
 from llama_actors.engine.pacing import TILE_ROWS, Pacer
-from llama_actors.engine.protocol import Output, Sample, Submit
-from llama_actors.engine.settings import ContextSettings
+from llama_actors.engine.protocol import ContextSettings, Output, Sample, Submit
 from llama_actors.engine.speculation import Speculator
 
 _MOST_STEPS_PASSED_OVER = 4

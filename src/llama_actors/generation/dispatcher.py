@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 
-from llama_actors.actors.failures import afresh, caused_by
 from llama_actors.engine.protocol import Closed, Output, Report
 from llama_actors.errors import (
     ActorCrashed,
@@ -17,14 +16,16 @@ from llama_actors.errors import (
     InvalidOutput,
     LlamaError,
     LoadError,
+    afresh,
+    caused_by,
 )
 from llama_actors.generation.engines import Engines
 from llama_actors.generation.placement import Placement, in_order
 from llama_actors.generation.request import Request
 from llama_actors.generation.routing import ModelReplica
+from llama_actors.hosting.replicas import Crash
 from llama_actors.log import Logger
 from llama_actors.replies import FinishReason
-from llama_actors.transport.replica import Crash
 
 log = Logger("llama_actors.model")
 

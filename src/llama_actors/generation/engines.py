@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from llama_actors.actors.failures import afresh
 from llama_actors.actors.tasks import Signal
-from llama_actors.engine.protocol import SHARED, Close, Closed, Forget, Open
-from llama_actors.engine.settings import ContextSettings
-from llama_actors.errors import ActorStopped, LoadError
+from llama_actors.engine.protocol import SHARED, Close, Closed, ContextSettings, Forget, Open
+from llama_actors.errors import ActorStopped, LoadError, afresh
 from llama_actors.generation.routing import ModelReplica
 
 

@@ -8,14 +8,13 @@ from typing import Any, TypeAlias
 
 import anyio
 
-from llama_actors.actors.failures import afresh
 from llama_actors.actors.tasks import Signal, in_thread
-from llama_actors.chat.constraints import Constraint
 from llama_actors.chat.prompts import Prompt
 from llama_actors.chat.shaping import Shaping
 from llama_actors.chat.tools import Toolbox
+from llama_actors.constraints.constraint import Constraint
 from llama_actors.engine.protocol import SHARED
-from llama_actors.errors import InvalidOutput, LlamaError
+from llama_actors.errors import InvalidOutput, LlamaError, afresh
 from llama_actors.generation.call import Call
 from llama_actors.generation.options import Options
 from llama_actors.generation.service import Service

@@ -8,14 +8,14 @@ from itertools import compress, count
 
 from llama_actors.chat.prompts import Prompt
 from llama_actors.chat.shaping import Expectation
-from llama_actors.chat.tokenizer import Tokenizer
 from llama_actors.engine.protocol import Output, Sample, Submit
 from llama_actors.errors import LlamaError
 from llama_actors.generation.call import Call
 from llama_actors.generation.options import Options
+from llama_actors.hosting.replicas import Crash
+from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.messages import Message, ToolCall
 from llama_actors.replies import FinishReason, Logprob, Reasoning, Reply, Text, Timings, Usage
-from llama_actors.transport.replica import Crash
 
 _numbers = count()  # Shared by all models, so that a log needs no more to tell requests apart.
 

@@ -6,7 +6,7 @@ from itertools import count
 
 from llama_actors.engine.protocol import SHARED, Forget, Gauges
 from llama_actors.generation.request import Request
-from llama_actors.transport.replica import Replica
+from llama_actors.hosting.replicas import Replica
 
 _MOST_REMEMBERED = 1 << 16
 

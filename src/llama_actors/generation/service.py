@@ -6,15 +6,13 @@ from typing import Any
 
 from anyio.abc import TaskGroup
 
-from llama_actors.actors.failures import afresh
+from llama_actors.actors.tasks import ForkGuard
 from llama_actors.chat.prompts import Prompt, Prompts
 from llama_actors.chat.shaping import Expectation
-from llama_actors.engine.protocol import SHARED, Sampling
-from llama_actors.engine.settings import Limits
-from llama_actors.errors import ContextOverflow, LlamaError, Overloaded
+from llama_actors.engine.protocol import SHARED, Limits, Sampling
+from llama_actors.errors import ContextOverflow, LlamaError, Overloaded, afresh
 from llama_actors.generation.call import Call
 from llama_actors.generation.dispatcher import Dispatcher
-from llama_actors.generation.forks import ForkGuard
 from llama_actors.generation.options import Options, parse_options
 from llama_actors.generation.request import Request
 from llama_actors.replies import Reply

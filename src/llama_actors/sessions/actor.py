@@ -8,10 +8,8 @@ from typing import Any
 import anyio
 
 from llama_actors.actors import Child, ChildStatus, Incarnation, Mailbox
-from llama_actors.actors.failures import afresh, caused_by
-from llama_actors.engine.protocol import SHARED
-from llama_actors.engine.settings import ContextSettings
-from llama_actors.errors import ActorCrashed, ActorStopped, SessionConflict, StoreError
+from llama_actors.engine.protocol import SHARED, ContextSettings
+from llama_actors.errors import ActorCrashed, ActorStopped, SessionConflict, StoreError, afresh, caused_by
 from llama_actors.generation.call import Call
 from llama_actors.generation.service import Service
 from llama_actors.replies import Reply

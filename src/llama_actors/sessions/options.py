@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 from msgspec import Meta
 
 from llama_actors.errors import ContextOverflow
-from llama_actors.generation.adapters import Adapters, parse_adapters
 from llama_actors.generation.options import RequestOptions
+from llama_actors.hosting.options import Adapters, parse_adapters
 from llama_actors.messages import Conversation, Message, as_messages
 from llama_actors.validation import checked, checked_text
 

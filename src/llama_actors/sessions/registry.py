@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from llama_actors.actors import ChildStatus, Supervisor, open_supervisor
 from llama_actors.actors.tasks import Signal, in_thread
-from llama_actors.engine.settings import ContextSettings
+from llama_actors.engine.protocol import ContextSettings
 from llama_actors.errors import ActorStopped, Overloaded
 from llama_actors.generation.service import Service
 from llama_actors.sessions.actor import SessionActor

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from llama_actors.engine import sizing
 from llama_actors.engine.backend import Blob, Entry, Masks, Outcome
 from llama_actors.engine.grammar import GrammarCompiler
-from llama_actors.engine.protocol import Logged, Sample, Sampling
-from llama_actors.engine.settings import ContextSettings, Limits
+from llama_actors.engine.protocol import ContextSettings, Limits, Logged, Sample, Sampling
+from llama_actors.llama import sizing
 from llama_actors.testing.faults import Faults
 from llama_actors.testing.vocabulary import END, PIECES, START, encode
 

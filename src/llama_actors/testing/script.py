@@ -11,13 +11,12 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta
 
-from llama_actors.generation.adapters import absolute
+from llama_actors.hosting.replicas import STAND_INS
 from llama_actors.messages import Message, ToolCall
-from llama_actors.runtime.hosted import STAND_INS
 from llama_actors.testing.faults import Faults
 from llama_actors.testing.stage import Stage
 from llama_actors.testing.vocabulary import Prompt, write_gguf
-from llama_actors.validation import checked_text, converted
+from llama_actors.validation import absolute, checked_text, converted
 
 Line: TypeAlias = str | ToolCall | Message
 """One reply. A `Message` can have reasoning, text and several calls."""

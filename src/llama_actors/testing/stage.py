@@ -7,14 +7,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from llama_actors.engine.grammar import GrammarError
-from llama_actors.engine.host import ModelHost, ModelHostSpec
+from llama_actors.engine.host import ModelHost
 from llama_actors.engine.protocol import Event, Gauges, Output, Report, Submit
+from llama_actors.hosting.link import ThreadLink
+from llama_actors.hosting.options import Isolation
+from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.messages import Message
 from llama_actors.testing.backend import ScriptedWeights
 from llama_actors.testing.faults import Faults
 from llama_actors.testing.vocabulary import Prompt, decode, spell
-from llama_actors.transport import Isolation
-from llama_actors.transport.thread import ThreadLink
 
 
 class Stage:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import pytest
 import structlog
 
-from llama_actors.engine.llama_context import LlamaContext
+from llama_actors.llama.backend import LlamaContext
 
 _FROM_ANY_THREAD = {"set_interrupted"}
 

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from llama_actors.chat.schemas import follow_pointer
+from llama_actors.constraints.schemas import follow_pointer
 from llama_actors.errors import InvalidConstraint
 
 Schema: TypeAlias = dict[str, Any]

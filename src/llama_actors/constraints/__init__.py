@@ -1,0 +1,1 @@
+"""Turns types, JSON schemas, regular expressions and grammars into grammars for llguidance."""

@@ -1,0 +1,192 @@
+"""Turns a request's `type`, `json_schema`, `regex`, `grammar` or `choices` into a grammar.
+
+A constraint is enforced or refused, never dropped. Everything here blocks, and is safe in many threads.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import msgspec
+
+from llama_actors.constraints.gbnf import gbnf_to_lark, is_gbnf
+from llama_actors.constraints.keywords import MAX_REGEX_SIZE
+from llama_actors.constraints.lark import MAX_GRAMMAR_SIZE, lark_string, strict_lark
+from llama_actors.constraints.schemas import MAX_SIZE, plain_copy, strict_schema
+from llama_actors.constraints.shapes import cached_if_hashable, shape_of
+from llama_actors.errors import InvalidConstraint, InvalidOutput
+from llama_actors.validation import checked_text
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+Grammar: TypeAlias = dict[str, Any]
+"""An entry in llguidance's list of grammars. Lark refers to it as `@name`."""
+
+CONSTRAINT_OPTIONS = ("type", "json_schema", "regex", "grammar", "choices")
+_CACHE_SIZE = 64
+_QUOTATION_SIZE = 200
+_SLICE_BYTES = 1024
+"""The matcher holds the GIL while it reads: under a millisecond for this much."""
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    grammars: list[Grammar]
+    """The first is named "answer". Requests share them, so they must not be changed."""
+    is_json: bool
+    _decode: Callable[[str], Any]
+
+    def parse(self, text: str) -> Any:
+        """The value that a finished answer stands for."""
+        try:
+            return self._decode(text)
+        except (ValueError, RecursionError) as error:
+            raise InvalidOutput(f"the output {text[:_QUOTATION_SIZE]!r} is not valid: {error}") from error
+
+
+def parse_constraint(options: Mapping[str, Any]) -> Constraint | None:
+    given = [name for name in CONSTRAINT_OPTIONS if options.get(name) is not None]
+    if not given:
+        return None
+    if len(given) > 1:
+        raise ValueError(f"a request takes one constraint, and this has {' and '.join(given)}")
+    name, value = given[0], options[given[0]]
+    match name:
+        case "type":
+            return _from_type(value)
+        case "json_schema":
+            if not isinstance(value, Mapping | bool):
+                raise TypeError(f"json_schema must be a dict, not {type(value).__name__}")
+            return _from_schema(json.dumps(plain_copy(value)))
+        case "regex":
+            return _from_regex(_limited(name, value, MAX_REGEX_SIZE))
+        case "grammar":
+            return _from_grammar(_limited(name, value, MAX_GRAMMAR_SIZE))
+        case _:
+            return _from_lark(_choices_lark(value))
+
+
+def json_grammar(name: str, schema: Mapping[str, Any] | bool) -> Grammar:
+    """JSON on one line, with ", " and ": ". `check` has the last word on whether it can be enforced."""
+    return {"name": name, "json_schema": strict_schema(schema)}
+
+
+def compose(lark: str, *parts: Constraint | Grammar) -> str:
+    """The text that an engine compiles. `lark` is trusted: write callers' text into it with `lark_string`."""
+    grammars = [{"lark_grammar": lark}]
+    for part in parts:
+        grammars += part.grammars if isinstance(part, Constraint) else [part]
+    return json.dumps({"grammars": grammars}, ensure_ascii=False)
+
+
+def check(grammar: str) -> None:
+    """Refuse what `compose` made, if that can be decided without a vocabulary."""
+    _checked_names_tokens(grammar)
+
+
+@lru_cache(_CACHE_SIZE)
+def _checked_names_tokens(grammar: str) -> bool:
+    """Refuse a bad grammar, and say whether a good one names control tokens."""
+    from llguidance import LLMatcher
+
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    for message in messages:
+        if failed or "no tokenizer" not in message:
+            raise _refusal(message)
+    if not messages:
+        # Some grammars validate, yet are too large to compile or have no first character.
+        matcher = _byte_matcher(grammar)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise _refusal(f"the grammar is too complex, or matches nothing: {matcher.get_error()}")
+    return bool(messages)
+
+
+def _refusal(message: str) -> InvalidConstraint:
+    # Leave out advice about an option that callers cannot set, and most of any long quotation.
+    lines = re.split(" Enable 'coerce_one_of'|<backtrace>|<non-verbose/>", message)[0].splitlines()
+    return InvalidConstraint("\n".join(line[:_QUOTATION_SIZE] for line in lines[:12]).rstrip())
+
+
+@cached_if_hashable
+def _from_type(kind: Any) -> Constraint:
+    shape = shape_of(kind)
+    return _constraint(json_grammar("answer", shape.schema), shape.decode)
+
+
+@lru_cache(_CACHE_SIZE)
+def _from_schema(schema: str) -> Constraint:
+    return _constraint(json_grammar("answer", json.loads(schema)), msgspec.json.decode)
+
+
+def _from_regex(regex: str) -> Constraint:
+    from llguidance import regex_to_lark
+
+    # \d and \w mean ASCII, as they do in a schema's pattern. An empty // would open a comment.
+    return _from_lark(f"start: /{regex_to_lark(regex, 'dw') or '()'}/")
+
+
+@lru_cache(_CACHE_SIZE)
+def _from_grammar(grammar: str) -> Constraint:
+    return _from_lark(strict_lark(gbnf_to_lark(grammar) if is_gbnf(grammar) else grammar))
+
+
+@lru_cache(_CACHE_SIZE)
+def _from_lark(lark: str) -> Constraint:
+    return _constraint({"name": "answer", "lark_grammar": lark}, str)
+
+
+def _choices_lark(choices: object) -> str:
+    if isinstance(choices, str | bytes | Mapping) or not isinstance(choices, Iterable):
+        raise TypeError(f"choices must be a list of str, not {type(choices).__name__}")
+    literals = " | ".join(lark_string(checked_text("a choice", choice)) for choice in choices)
+    if not literals:
+        raise InvalidConstraint("choices is empty, so no output could satisfy it")
+    return f"start: CHOICE\nCHOICE: {_limited('choices', literals, MAX_SIZE)}"
+
+
+def _constraint(answer: Grammar, decode: Callable[[str], Any]) -> Constraint:
+    grammar = compose("start: @answer", answer)
+    # Control tokens leave no text behind, so text cannot be matched against a grammar that names them.
+    names_tokens = _checked_names_tokens(grammar)
+
+    def match_and_decode(text: str) -> Any:
+        value = decode(text)
+        if not names_tokens and not _matches(grammar, text):
+            raise ValueError("it does not match the constraint")
+        return value
+
+    return Constraint([answer], "json_schema" in answer, match_and_decode)
+
+
+def _matches(grammar: str, text: str) -> bool:
+    # Only computing a mask refuels the lexer, so the first fill must last for the whole text.
+    matcher = _byte_matcher(grammar, fuel=10**9)
+    encoded = text.encode()
+    slices = (encoded[start : start + _SLICE_BYTES] for start in range(0, len(encoded), _SLICE_BYTES))
+    return all(matcher.consume_tokens(list(each)) for each in slices) and matcher.is_accepting()
+
+
+def _byte_matcher(grammar: str, *, fuel: int | None = None) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(initial_lexer_fuel=fuel, verbose_errors=False)
+    return LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=limits)
+
+
+@cache
+def _byte_tokenizer() -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte", slices=[])
+
+
+def _limited(name: str, value: object, limit: int) -> str:
+    text = checked_text(name, value)
+    if len(text) > limit:
+        raise InvalidConstraint(f"{name} is larger than the limit of {limit:,} characters")
+    return text

@@ -1,1 +1,0 @@
-"""One model across machines, through llama.cpp's RPC backend."""

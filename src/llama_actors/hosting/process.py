@@ -1,0 +1,154 @@
+"""A host in a child process, so that a native abort takes only that process."""
+
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import anyio
+import msgspec
+
+from llama_actors.engine.protocol import HostSpec
+from llama_actors.engine.threads import start_thread
+from llama_actors.hosting.link import EXIT_SECONDS, HostLost, Link
+
+_LAST_WORDS_BYTES = 2000
+
+
+class ProcessLink(Link):
+    def __init__(self, spec: HostSpec) -> None:
+        self._connection, theirs = socket.socketpair()
+        self._connection.settimeout(None)  # Whatever default the application has set.
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the link)
+        with theirs:
+            # A fresh interpreter, which never imports the application. A session of its own keeps the
+            # terminal's Ctrl-C from it. Without the variable, an abort would first start a debugger.
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "llama_actors.hosting.worker",
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ
+                | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))), "GGML_NO_BACKTRACE": "1"},
+            )
+        self.pid = self._process.pid
+        self._reader = FrameReader[Any](spec.events)
+        self._writer = FrameWriter(self._connection)
+        self._writer.send((f"{type(spec).__module__}:{type(spec).__qualname__}", spec))
+
+    def send(self, command: object) -> None:
+        self._writer.send(command)
+
+    async def receive(self) -> list[Any]:
+        while True:
+            await anyio.wait_readable(self._connection)
+            try:
+                data = self._connection.recv(1 << 18, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                continue
+            except ConnectionError:
+                data = b""
+            if not data:
+                raise HostLost(await self._obituary())
+            if events := self._reader.feed(data):
+                return events
+
+    async def close(self, *, kill: bool) -> None:
+        try:
+            with suppress(OSError):
+                self._connection.shutdown(socket.SHUT_RDWR)
+            await self._wait(0 if kill else EXIT_SECONDS)
+        finally:
+            self._connection.close()
+            self._output.close()
+
+    async def _wait(self, patience_seconds: float) -> int:
+        deadline = anyio.current_time() + patience_seconds
+        while (status := self._process.poll()) is None:
+            if anyio.current_time() >= deadline:
+                self._process.kill()
+            await anyio.sleep(0.002)
+        return status
+
+    async def _obituary(self) -> str:
+        status = await self._wait(1)
+        cause = (
+            f"was killed by signal {-status} ({signal.strsignal(-status)})"
+            if status < 0
+            else f"exited with status {status}"
+        )
+        size = os.fstat(self._output.fileno()).st_size
+        words = os.pread(self._output.fileno(), _LAST_WORDS_BYTES, max(size - _LAST_WORDS_BYTES, 0))
+        return f"worker {self.pid} {cause}" + (f": {words.decode(errors='replace').strip()}" if words else "")
+
+
+_LENGTH = struct.Struct("<I")
+
+Message = TypeVar("Message")
+
+
+class FrameReader(Generic[Message]):
+    def __init__(self, kind: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(kind)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
+            del self._buffer[:end]
+        return messages
+
+
+class FrameWriter:
+    """Sends from any thread without blocking, on a blocking socket.
+
+    What the socket will not take at once is left to a thread, which lasts until the backlog is gone.
+    Errors are ignored, because the reading side meets them too.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._lock = threading.Lock()
+        self._backlog: list[bytes] | None = None
+
+    def send(self, message: object) -> None:
+        payload = msgspec.msgpack.encode(message)
+        frame = _LENGTH.pack(len(payload)) + payload
+        with self._lock, suppress(OSError):
+            if self._backlog is not None:
+                self._backlog.append(frame)
+                return
+            with suppress(BlockingIOError):
+                frame = frame[self._connection.send(frame, socket.MSG_DONTWAIT) :]
+            if frame:
+                self._backlog = [frame]
+                start_thread("backlog", self._flush)
+
+    def _flush(self) -> None:
+        while True:
+            with self._lock:
+                frames, self._backlog = self._backlog, [] if self._backlog else None
+            if not frames:
+                return
+            with suppress(OSError):
+                self._connection.sendall(b"".join(frames))

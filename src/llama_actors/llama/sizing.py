@@ -1,0 +1,85 @@
+"""Chooses the sizes that the caller left open, so that a model fits the machine."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_actors.engine.protocol import ContextSettings
+from llama_actors.errors import LoadError
+from llama_actors.llama.devices import Room
+
+_USUAL_SLOTS = 8
+_USUAL_CACHE_TOKENS = 16384
+_LEAST_CACHE_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Footprint:
+    bytes_per_token: int
+    bytes_per_slot: int
+    """Recurrent state and sliding windows, which do not grow with the sequence."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    context_size: int
+    slots: int
+    cache_size: int
+
+
+def choose_sizes(
+    settings: ContextSettings, trained_context: int, footprint: Footprint, memory_bytes: int
+) -> Sizes:
+    """Defaults spend about an eighth of the memory on the KV cache, and a sixteenth on per-slot state."""
+    slots = settings.slots or _clamp(memory_bytes // 16 // max(footprint.bytes_per_slot, 1), 1, _USUAL_SLOTS)
+    affordable = memory_bytes // 8 // max(footprint.bytes_per_token, 1)
+    usual = _clamp(affordable // 256 * 256, _LEAST_CACHE_TOKENS, _USUAL_CACHE_TOKENS)
+    longest = int(trained_context * (settings.rope_factor or 1)) or usual
+    context_size = settings.context_size or min(longest, settings.cache_size or usual)
+    cache_size = settings.cache_size or max(context_size, min(slots * context_size, usual))
+    return Sizes(context_size, slots, cache_size)
+
+
+def check_fits(sizes: Sizes, footprint: Footprint, room: Room) -> None:
+    """llama.cpp writes to all of its cache at once, and the system would kill the process for it."""
+    needed = sizes.cache_size * footprint.bytes_per_token + sizes.slots * footprint.bytes_per_slot
+    if needed > room.most_bytes:
+        raise LoadError(
+            f"a cache of {sizes.cache_size} tokens in {sizes.slots} slots needs {needed / 2**30:.1f} GiB, "
+            f"and {room.tightest} limits it to {room.most_bytes / 2**30:.1f}; lower context_size, "
+            "cache_size or slots, or set kv_type='q8_0'"
+        )
+
+
+def memory_bytes() -> int:
+    """Physical memory, or the container's limit."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *_numbers_in("/sys/fs/cgroup/memory.max")])
+
+
+def usable_cores() -> int:
+    """llama.cpp's threads wait for each other, so more of them than real cores makes it slower."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = len(
+        {_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus_list") or cpu for cpu in allowed}
+    )
+    match _numbers_in("/sys/fs/cgroup/cpu.max"):
+        case [quota, period]:
+            return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def _numbers_in(path: str) -> list[int]:
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))

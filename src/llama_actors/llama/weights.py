@@ -1,0 +1,165 @@
+"""Weights that are loaded once, by whichever thread first wants a context on them."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from llama_actors import _native
+from llama_actors.engine.protocol import Level, Logged, WeightsSettings
+from llama_actors.errors import LoadError
+from llama_actors.llama.devices import choose_gpus
+from llama_actors.llama.rpc_client import add_servers, leaving_if_stalled
+
+_LEVELS: dict[str, Level] = {"debug": "debug", "warning": "info", "error": "error"}
+"""llama.cpp warns of much that is as it should be, such as a cache larger than one context."""
+
+
+class LazyWeights:
+    def __init__(self, settings: WeightsSettings) -> None:
+        self.settings = settings
+        self._monitor = _native.LoadMonitor()
+        self._lock = threading.Lock()  # Making a context can write to the model's parameters.
+        self._loaded: tuple[_native.Model, _native.Model | None] | None = None
+
+    @property
+    def loaded_percent(self) -> int:
+        return int(self._monitor.fraction * 100)
+
+    def cancel_load(self) -> None:
+        self._monitor.cancel()
+
+    def unload(self) -> None:
+        self._loaded = None
+
+    def drain_log(self) -> list[Logged]:
+        return [Logged(_LEVELS[level], "llama.cpp", {"line": line}) for level, line in _native.drain_log()]
+
+    @contextmanager
+    def exclusively(self) -> Iterator[tuple[_native.Model, _native.Model | None]]:
+        """The model and its MTP head, for one thread. What llama.cpp refuses becomes a `LoadError`."""
+        with self._lock:
+            self._loaded = self._loaded or load_weights(self.settings, self._monitor)
+            try:
+                with leaving_if_stalled(self.settings, self._monitor):
+                    yield self._loaded
+            except (_native.NativeError, ValueError) as error:
+                path = os.fsdecode(self.settings.parts[0])
+                raise LoadError(f"cannot open {path}: {error}{_advice(error)}") from None
+
+
+def _advice(error: Exception) -> str:
+    if "MTP" in str(error):
+        return "; give this model's own head, or set speculation='off'"
+    if "alloc" in str(error):
+        return "; lower context_size, cache_size, batch_size or gpu_layers"
+    return ""
+
+
+_UNDRIVEN_HEADS = ("gemma4-assistant", "eagle3", "dflash")
+"""Draft models that read the target's memory or inner layers."""
+_IDENTITY_SAMPLES = 64
+_ADVICE = {
+    "unknown": "it may need a newer llama.cpp than this package was built with",
+    "split buffers": "set split_mode='layer'",
+    "unable to allocate": "lower gpu_layers, change tensor_split, or take a smaller quantization",
+}
+"""By what llama.cpp's message holds, since it has no codes."""
+
+
+def load_weights(
+    settings: WeightsSettings, monitor: _native.LoadMonitor
+) -> tuple[_native.Model, _native.Model | None]:
+    """Return the model, and whichever model holds its MTP head."""
+    path = settings.parts[0]
+    names = _tensor_names(settings.parts)
+    if _has_head(names) and not any(name.startswith("blk.0.") for name in names):
+        raise LoadError(
+            f"{os.fsdecode(path)} is only an MTP head; open its model with speculation=MTP(head=...)"
+        )
+    if settings.head is not None:
+        _check_sidecar(settings.head)
+    elif settings.mtp == "required" and not _has_head(names):
+        raise LoadError(
+            f"{os.fsdecode(path)} has no MTP head; use a GGUF that kept it, name a sidecar file with "
+            "MTP(head=...), or set speculation='auto'"
+        )
+    if settings.rpc_servers:
+        add_servers(settings, monitor)
+    if settings.head is not None:
+        return _load(path, settings, monitor, mtp=False), _load(settings.head, settings, monitor, mtp=True)
+    mtp = settings.mtp != "off" and _has_head(names)
+    model = _load(path, settings, monitor, mtp=mtp)
+    return model, model if mtp else None
+
+
+def load_vocabulary(path: bytes) -> _native.Model:
+    try:
+        return _native.Model(path, vocabulary_only=True)
+    except _native.NativeError as error:
+        raise _unloadable(path, error) from None
+
+
+def only_embeds(metadata: Mapping[str, str]) -> bool:
+    architecture = metadata["general.architecture"]
+    return (
+        metadata.get(f"{architecture}.attention.causal") == "false"
+        or metadata.get(f"{architecture}.pooling_type", "0") != "0"
+    )
+
+
+def identity(path: bytes) -> str:
+    """Tells one file from another without reading gigabytes."""
+    with open(path, "rb") as file:  # noqa: PTH123 (pathlib takes no bytes)
+        status = os.fstat(file.fileno())
+        digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
+        for sample in range(_IDENTITY_SAMPLES):
+            digest.update(os.pread(file.fileno(), 4096, status.st_size * sample // _IDENTITY_SAMPLES))
+    return digest.hexdigest()
+
+
+def _load(
+    path: bytes, settings: WeightsSettings, monitor: _native.LoadMonitor, *, mtp: bool
+) -> _native.Model:
+    try:
+        with leaving_if_stalled(settings, monitor):
+            return _native.Model(
+                path,
+                load_mtp=mtp,
+                devices=[gpu.name for gpu in choose_gpus(settings, _native.devices())],
+                gpu_layers=-1 if settings.gpu_layers is None else settings.gpu_layers,
+                split_mode=settings.split_mode,
+                tensor_split=settings.tensor_split,
+                monitor=monitor,
+            )
+    except _native.NativeError as error:
+        raise _unloadable(path, error) from None
+
+
+def _check_sidecar(path: bytes) -> None:
+    if not _has_head(_tensor_names((path,))):
+        raise LoadError(f"{os.fsdecode(path)} holds no MTP head; give the sidecar published with this model")
+    if (kind := load_vocabulary(path).metadata().get("general.architecture")) in _UNDRIVEN_HEADS:
+        raise LoadError(
+            f"{os.fsdecode(path)} is a {kind} head, which is not supported; set speculation='auto'"
+        )
+
+
+def _tensor_names(parts: tuple[bytes, ...]) -> list[str]:
+    try:
+        return [name for part in parts for name in _native.tensor_names(part)]
+    except _native.NativeError as error:
+        raise _unloadable(parts[0], error) from None
+
+
+def _has_head(tensor_names: list[str]) -> bool:
+    return any("nextn." in name for name in tensor_names)
+
+
+def _unloadable(path: bytes, error: Exception) -> LoadError:
+    advice = next(
+        (advice for sign, advice in _ADVICE.items() if sign in str(error)),
+        "if the file is truncated or damaged, download it again",
+    )
+    return LoadError(f"{os.fsdecode(path)}: {error}; {advice}")

@@ -1,0 +1,1 @@
+"""`open_model` and `Model`, with their options and statistics."""

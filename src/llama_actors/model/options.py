@@ -1,0 +1,126 @@
+"""The options of a model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta
+
+from llama_actors.engine.protocol import ContextSettings
+from llama_actors.hosting.options import (
+    UNCHECKED,
+    Adapters,
+    HostingOptions,
+    parse_adapters,
+    parse_hosting_options,
+)
+from llama_actors.sources import cache_root
+from llama_actors.validation import StrPath, absolute, checked, converted
+
+KvType: TypeAlias = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"]
+_Tokens: TypeAlias = Annotated[int, Meta(ge=2, le=1 << 24)]
+_Count: TypeAlias = Annotated[int, Meta(ge=0, le=1 << 62)]
+_Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
+_DraftTokens: TypeAlias = Annotated[int, Meta(ge=1, le=32)]
+
+
+@dataclass(frozen=True, slots=True)
+class MTP:
+    """Draft a fixed number of tokens with the model's multi-token prediction head."""
+
+    draft_tokens: int = 3
+    head: StrPath | None = None
+    """A sidecar GGUF, if the head is not in the model's own file."""
+
+    def __post_init__(self) -> None:
+        converted("draft_tokens", self.draft_tokens, _DraftTokens)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptLookup:
+    """Draft a fixed number of tokens whenever the latest ones have appeared before."""
+
+    draft_tokens: int = 4
+
+    def __post_init__(self) -> None:
+        converted("draft_tokens", self.draft_tokens, _DraftTokens)
+
+
+class ModelOptions(HostingOptions, total=False):
+    """`None` is the same as leaving an option out. docs/model-options.md describes each."""
+
+    chat_template: str | None
+
+    context_size: _Tokens | None
+    slots: Annotated[int, Meta(ge=1, le=256)] | None
+    cache_size: _Tokens | None
+    batch_size: Annotated[int, Meta(ge=1, le=1 << 14)] | None
+    step_budget_seconds: _Seconds | None
+    max_queue: _Count | None
+    speculation: Literal["auto", "off"] | MTP | PromptLookup | None
+
+    split_mode: Literal["none", "layer", "row"] | None
+    main_gpu: Annotated[int, Meta(ge=0, le=15)] | None
+    tensor_split: Annotated[Sequence[Annotated[float, Meta(ge=0, le=1e30)]], Meta(max_length=16)] | None
+    kv_type: KvType | tuple[KvType, KvType] | None
+    flash_attention: bool | None
+    rope_scaling: Literal["none", "linear", "yarn"] | None
+    rope_factor: Annotated[float, Meta(ge=1, le=1024)] | None
+    rope_base: Annotated[float, Meta(gt=1, le=1e30)] | None
+    rope_original_context: _Tokens | None
+    adapters: Adapters | None
+
+    store: StrPath | None
+    cache_dir: StrPath | None
+    ram_cache_bytes: _Count | None
+    disk_cache_bytes: _Count | None
+    max_dedicated_sessions: _Count | None
+
+
+def parse_model_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the options, and put them in the forms that the settings take."""
+    options = checked(
+        given, ModelOptions, unchecked={*UNCHECKED, "speculation", "adapters", "store", "cache_dir"}
+    )
+    if options.get("context_size", 0) > options.get("cache_size", float("inf")):
+        raise ValueError(
+            f"context_size ({options['context_size']}) cannot exceed cache_size ({options['cache_size']})"
+        )
+    if "rope_factor" in options and options.get("rope_scaling", "none") == "none":
+        raise ValueError("rope_factor needs rope_scaling='linear' or 'yarn'")
+    if isinstance(kv_type := options.get("kv_type"), str):
+        options["kv_type"] = kv_type, kv_type
+    if "store" in options:
+        options["store"] = os.fsdecode(absolute(options["store"]))
+        options.setdefault("cache_dir", cache_root() / "snapshots")
+    if "cache_dir" in options:
+        options["cache_dir"] = absolute(options["cache_dir"])
+    options["adapters"] = parse_adapters(options.get("adapters", ()))
+    options["tensor_split"] = tuple(options.get("tensor_split", ()))
+    return parse_hosting_options(options) | _speculation(options.get("speculation", "auto"))
+
+
+def context_settings(options: Mapping[str, Any]) -> ContextSettings:
+    return ContextSettings(**_pick(options, ContextSettings.__struct_fields__))
+
+
+def _pick(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}
+
+
+def _speculation(choice: object) -> dict[str, Any]:
+    match choice:
+        case "auto":
+            return {"mtp": "if present"}
+        case "off":
+            return {"draft_tokens": 0}
+        case PromptLookup(draft_tokens):
+            return {"draft_tokens": draft_tokens}
+        case MTP(draft_tokens, head):
+            return {
+                "draft_tokens": draft_tokens,
+                "mtp": "required",
+                "head": None if head is None else absolute(head),
+            }
+    raise ValueError(f"speculation must be 'auto', 'off', MTP(...) or PromptLookup(...), not {choice!r}")

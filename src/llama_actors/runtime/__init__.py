@@ -1,1 +1,0 @@
-"""The model actor, its handle and its spec."""

@@ -1,0 +1,170 @@
+"""Models from the Hugging Face hub.
+
+huggingface_hub runs in a child process (`downloader.py`). In this one it could not be cancelled
+while it waits for a lock, a retry or a stalled server, nor at all during a Xet transfer, and it
+could be kept off stderr only by changing the application's logging.
+"""
+
+import json
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import IO, Any, cast
+
+import msgspec
+
+from llama_actors.errors import LoadError
+from llama_actors.progress import Progress
+from llama_actors.sources.cache import HEARTBEAT_SECONDS, cache_root, converted, remove_abandoned
+from llama_actors.sources.checkpoint import WEIGHTS, Checkpoint, is_settings
+from llama_actors.sources.choice import choose_gguf
+from llama_actors.sources.files import first_part
+
+
+class Unavailable(LoadError):
+    """The hub did not list the repository, so the source may never have been one."""
+
+
+class _Receipt(msgspec.Struct):
+    """A finished download. While its files last, the hub is not asked again."""
+
+    snapshot: str
+    files: list[str]
+
+
+def fetch(repository: str, tag: str | None, report: Callable[[Progress], None]) -> Path:
+    """The repository's GGUF file, or its checkpoint converted."""
+    record = cache_root() / "models" / "downloads" / f"{repository.replace('/', '--')}@{(tag or '').upper()}"
+    receipt = _recall(record)
+    if receipt is None:
+        with closing(_Downloader(repository, report)) as downloader:
+            receipt = _download(downloader, repository, tag)
+        if downloader.offline_reason is None:
+            _remember(record, receipt)
+    snapshot = Path(receipt.snapshot)
+    if receipt.files[0].lower().endswith(".gguf"):
+        return first_part(snapshot / receipt.files[0])
+    return converted(Checkpoint(snapshot, repository, commit=snapshot.name), tag, report)
+
+
+def _recall(record: Path) -> _Receipt | None:
+    try:
+        receipt = msgspec.json.decode(record.read_bytes(), type=_Receipt)
+    except (OSError, msgspec.DecodeError):
+        return None
+    return receipt if all(Path(receipt.snapshot, name).exists() for name in receipt.files) else None
+
+
+def _remember(record: Path, receipt: _Receipt) -> None:
+    # A receipt that is torn or cannot be written only costs a question to the hub.
+    with suppress(OSError):
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_bytes(msgspec.json.encode(receipt))
+
+
+def _download(downloader: "_Downloader", repository: str, tag: str | None) -> _Receipt:
+    names = downloader.list_files()
+    where = repository
+    if downloader.offline_reason is not None:
+        where = f"{downloader.offline_reason}, and the cached copy of {repository}"
+    if parts := choose_gguf(names, tag, where=where):
+        return _Receipt(str(downloader.download(parts)), parts)
+
+    from llama_actors.sources.conversion import describe
+
+    if "config.json" not in names:
+        raise LoadError(f"{where} has weights but no config.json; use a GGUF version of the model")
+    settings = [name for name in names if is_settings(name)]
+    checkpoint = Checkpoint(downloader.download(settings), repository)
+    # A refusal should come before gigabytes of weights do.
+    checkpoint.conversion_type(tag)
+    describe(checkpoint)
+    shards = [WEIGHTS] if WEIGHTS in names else checkpoint.shard_names()
+    return _Receipt(str(downloader.download(shards)), settings + shards)
+
+
+class _Downloader:
+    """This end of the conversation with the child."""
+
+    def __init__(self, repository: str, report: Callable[[Progress], None]) -> None:
+        self.offline_reason: str | None = None
+        self._repository = repository
+        self._report = report
+        self._progress = Progress("download", 0, 0)
+        self._storage: Path | None = None
+        self._snapshots: set[str] = set()
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        # A session of its own keeps Ctrl-C from the child: the caller decides what that means.
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("downloader.py"), repository],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._requests = cast(IO[bytes], self._child.stdin)
+        self._reader = threading.Thread(target=self._read, name="llama_actors download", daemon=True)
+        self._reader.start()
+
+    def list_files(self) -> list[str]:
+        listing = self._answer(failure=Unavailable)
+        self.offline_reason = listing["offline_reason"]
+        self._storage = Path(listing["storage"])
+        self._sweep()
+        return list(listing["names"])
+
+    def download(self, names: list[str]) -> Path:
+        """Fetch the files, and return the snapshot folder that they are in."""
+        with suppress(BrokenPipeError):  # Waiting for the answer finds out that the child has gone.
+            self._requests.write(json.dumps(names).encode() + b"\n")
+            self._requests.flush()
+        self._snapshots.update(self._answer(failure=LoadError)["snapshots"])
+        if len(self._snapshots) > 1:
+            raise LoadError(f"{self._repository} was updated during the download; try again")
+        return Path(*self._snapshots)
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.wait()
+        self._reader.join()
+        with suppress(BrokenPipeError):
+            self._requests.close()
+        self._sweep()
+
+    def _read(self) -> None:
+        with cast(IO[bytes], self._child.stdout) as output:
+            for line in output:
+                self._lines.put(line)
+        self._lines.put(b"")
+
+    def _answer(self, failure: type[LoadError]) -> dict[str, Any]:
+        while True:
+            self._report(self._progress)
+            try:
+                line = self._lines.get(timeout=HEARTBEAT_SECONDS)
+            except queue.Empty:
+                continue
+            if not line:
+                raise LoadError(
+                    f"the download of {self._repository} ended with status {self._child.wait()}; "
+                    f"try again, or run `hf download {self._repository}` to see why"
+                )
+            match message := json.loads(line):
+                case {"done": done, "total": total}:
+                    self._progress = Progress("download", done, total)
+                case {"error": explanation}:
+                    raise failure(explanation)
+                case _:
+                    return dict(message)
+
+    def _sweep(self) -> None:
+        """huggingface_hub neither resumes nor removes the temporary file of a process that was killed."""
+        if self._storage is None:
+            return
+        locks = self._storage.parent / ".locks" / self._storage.name
+        for partial in self._storage.glob("blobs/*.*.incomplete"):
+            remove_abandoned(partial, lock=locks / f"{partial.name.partition('.')[0]}.lock")
