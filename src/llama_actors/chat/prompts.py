@@ -1,5 +1,6 @@
 """Makes prompts, in worker threads."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class Prompts:
     def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
         self.tokenizer = tokenizer
         self.source = template
+        self.context_size = sys.maxsize
+        """Set once the model has opened, so that a prompt that cannot fit is refused early."""
         # One at a time keeps requests in the order they were made. Long texts have a line of their own.
         self._short, self._long = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
         self.grammar_threads = anyio.CapacityLimiter(4)

@@ -16,6 +16,7 @@ from llama_actors.validation import checked, checked_text, converted
 
 _MOST_STOPS = 256
 _LONGEST_STOP = 1024
+_LONGEST_SCOPE = 8192
 _LARGEST_BIAS = 1e6
 _INT32 = 2**31 - 1
 
@@ -75,7 +76,7 @@ def parse_options(given: Mapping[str, Any], defaults: Sampling, vocabulary_size:
     )
     shaping = take_shaping(options, given.get("type"))
     max_tokens, priority = options.pop("max_tokens", None), options.pop("priority", 0)
-    scope = checked_text("cache_scope", options.pop("cache_scope", ""))
+    scope = checked_scope(options.pop("cache_scope", ""))
     stop = _stops(options.pop("stop", ()))
     options["logprobs"] = _alternatives(options.get("logprobs", False), vocabulary_size)
     options["logit_bias"] = _biases(options.get("logit_bias", {}), vocabulary_size)
@@ -108,6 +109,14 @@ def checked_tokens(name: str, tokens: object, vocabulary_size: int) -> list[int]
         if not 0 <= token < vocabulary_size:
             raise ValueError(f"{name} has the token id {token}, and ids run from 0 to {vocabulary_size - 1}")
     return ids
+
+
+def checked_scope(value: object) -> str:
+    """The `cache_scope` of a request or a session."""
+    scope = checked_text("cache_scope", value)
+    if len(scope) > _LONGEST_SCOPE:
+        raise ValueError(f"cache_scope has {len(scope):,} characters, and the limit is {_LONGEST_SCOPE:,}")
+    return scope
 
 
 def _stops(given: str | Sequence[str]) -> tuple[str, ...]:
