@@ -48,6 +48,7 @@ class Probe(Child):
 
     async def run(self, incarnation):
         self.numbers.append(incarnation.number)
+        self.incarnation = incarnation
         self._ordered = anyio.Event()
         if self.start_gate is not None:
             await self.start_gate.wait()

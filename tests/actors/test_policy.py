@@ -44,6 +44,13 @@ def test_failed_starts_back_off_to_a_second():
     assert delays == [0.05, 0.1, 0.2, 0.4, 0.8, 1, 1]
 
 
+def test_restarts_come_back_as_the_period_passes():
+    budget = Budget(2, 60)
+    budget.spend(Record(), 0, started=True)
+    budget.spend(Record(), 30, started=True)
+    assert [budget.left(now) for now in (60, 61, 91)] == [0, 1, 2]
+
+
 def test_a_refund_never_gives_back_a_siblings_restarts():
     budget, first, second = Budget(2, 60), Record(), Record()
     budget.spend(first, 0, started=True)

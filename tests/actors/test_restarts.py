@@ -196,6 +196,18 @@ async def test_a_refund_covers_the_crash_under_way_and_earlier_ones():
         assert supervisor.children == (ChildStatus("probe", "running", 6),)
 
 
+async def test_restarts_left_counts_the_budget_that_the_child_spends():
+    async with open_supervisor(max_restarts=5) as supervisor:
+        a, b, own = [await supervisor.start(probe) for probe in (Probe(), Probe(), Probe(budget=(1, 60)))]
+        await a.crash()
+        await b.crash(refund=1)
+        assert [probe.incarnation.restarts_left for probe in (a, b, own)] == [4, 4, 1]
+        await own.crash()
+        assert [probe.incarnation.restarts_left for probe in (a, b, own)] == [4, 4, 0]
+        await own.crash()
+        assert isinstance(own.reasons[0].__cause__, TooManyRestarts)
+
+
 @pytest.mark.parametrize("strategy", RESTART_OF_B)
 async def test_a_child_with_its_own_budget_is_given_up_alone(strategy):
     async with open_supervisor(strategy, max_restarts=0) as supervisor:

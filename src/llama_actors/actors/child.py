@@ -14,17 +14,31 @@ Handle = TypeVar("Handle")
 class Incarnation:
     """One run of a child, and its way of speaking to the supervisor."""
 
-    __slots__ = ("_on_started", "_refunded", "number", "status")
+    __slots__ = ("_on_started", "_refunded", "_restarts_left", "number", "status")
 
     def __init__(
-        self, number: int, on_started: Callable[["Incarnation"], None], status: Callable[[], ChildStatus]
+        self,
+        number: int,
+        on_started: Callable[["Incarnation"], None],
+        status: Callable[[], ChildStatus],
+        restarts_left: Callable[[], int] = lambda: 0,
     ) -> None:
         self.number = number
         """How many runs came before this one."""
         self.status = status
         """Takes the child's snapshot, during this run or at any time after it."""
         self._on_started = on_started
+        self._restarts_left = restarts_left
         self._refunded = 0
+
+    @property
+    def restarts_left(self) -> int:
+        """How many more crashes the child's budget, or else its supervisor's, would allow right now.
+
+        At 0, the next crash gives up unless it is refunded. The crash under way and any refund of this
+        run are not counted until the run has ended.
+        """
+        return self._restarts_left()
 
     def started(self) -> None:
         """Report that the child is ready. Until then, any exit is a failed start."""

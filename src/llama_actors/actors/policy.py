@@ -92,10 +92,13 @@ class Budget:
         self.period = period
         self._window: deque[tuple[float, Record]] = deque()
 
+    def left(self, now: float) -> int:
+        self._expire(now)
+        return max(self.max_restarts - len(self._window), 0)
+
     def spend(self, record: Record, now: float, *, started: bool, refund: int = 0) -> float | None:
         """Count one restart. Return the seconds to wait before it, or `None` to give up."""
-        while self._window and now - self._window[0][0] > self.period:
-            self._window.popleft()
+        self._expire(now)
         if now - record.last_exit > self.period:
             record.streak = 0
 
@@ -113,6 +116,10 @@ class Budget:
         if record.failed_starts >= min(self.max_restarts, MOST_FAILED_STARTS):
             return None
         return BACKOFF_AFTER_FAILED_START.seconds(record.failed_starts)
+
+    def _expire(self, now: float) -> None:
+        while self._window and now - self._window[0][0] > self.period:
+            self._window.popleft()
 
     def _refund(self, record: Record, restarts: int) -> None:
         own = [position for position, (_, spender) in enumerate(self._window) if spender is record]

@@ -22,6 +22,9 @@ class Owner(Protocol):
     def exited(self, slot: "Slot", crash: Exception | None, *, started: bool, refund: int) -> None:
         """A run ended unasked. Another follows, unless the slot is held or closed from here."""
 
+    def budget_of(self, slot: "Slot") -> Budget:
+        """The budget that this child's restarts are counted against."""
+
     def finished(self, slot: "Slot") -> None:
         """The slot's task is ending."""
 
@@ -155,7 +158,9 @@ class Slot:
         return False
 
     async def _run_once(self) -> None:
-        incarnation = self._incarnation = Incarnation(self.runs, self._started, self.status)
+        incarnation = self._incarnation = Incarnation(
+            self.runs, self._started, self.status, self._restarts_left
+        )
         scope = self._run_scope = anyio.CancelScope()
         self.runs += 1
         crash = None
@@ -190,6 +195,9 @@ class Slot:
             self.handle = self.child.handle
         self.ready = self.has_started = True
         self._changed.notify()
+
+    def _restarts_left(self) -> int:
+        return self._owner.budget_of(self).left(anyio.current_time())
 
     def _lifespan_failed(self, crash: Exception) -> None:
         if self.has_started or self._dismissed:

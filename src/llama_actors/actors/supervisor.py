@@ -107,6 +107,11 @@ class Keeper:
         elif not slot.held:  # If it is, it fell with a group whose restart is already paid for.
             self._restart(slot, crash, started=started, refund=refund)
 
+    def budget_of(self, slot: Slot) -> Budget:
+        if slot.budget is None and slot.child.budget is not None:
+            slot.budget = Budget(*slot.child.budget)  # Not sooner: most children never need it.
+        return slot.budget or self._budget
+
     def finished(self, slot: Slot) -> None:
         del self.slots[slot]
         if self.by_handle.get(id(slot.handle)) is slot:
@@ -117,9 +122,7 @@ class Keeper:
         return ChildStatus("supervisor", state, 0, children=tuple(slot.status() for slot in self.slots))
 
     def _restart(self, slot: Slot, crash: Exception | None, *, started: bool, refund: int) -> None:
-        if slot.budget is None and slot.child.budget is not None:
-            slot.budget = Budget(*slot.child.budget)  # Not sooner: most children never need it.
-        budget = slot.budget or self._budget
+        budget = self.budget_of(slot)
         now = anyio.current_time()
         delay_seconds = budget.spend(slot.record, now, started=started, refund=refund)
         if delay_seconds is None:

@@ -87,13 +87,15 @@ class Store:
         transcript.replace_turns(keep=keep, add=add)
         transcript.system, transcript.window, transcript.revision = system, window, transcript.revision + 1
 
-    async def delete(self, name: str) -> str | None:
-        """Return the id of what was deleted."""
+    async def delete(self, name: str, id: str | None = None) -> str | None:
+        """Delete a session and return its id. Given an `id`, a newer session of that name is left alone."""
 
         def write(db: sqlite3.Connection) -> str | None:
             row = db.execute("SELECT id FROM sessions WHERE name = ?", [name]).fetchone()
+            if row is None or id not in (None, row[0]):
+                return None
             db.execute("DELETE FROM sessions WHERE name = ?", [name])
-            return str(row[0]) if row else None
+            return str(row[0])
 
         return await self._run(write, write=True)
 
