@@ -59,7 +59,7 @@ def tracked_files(*folders):
 def test_the_sdist_holds_the_sources_and_nothing_untracked(sdist):
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    assert tracked_files("src", "csrc", "vendor", "CMakeLists.txt", "pyproject.toml") <= names
+    assert tracked_files("src", "csrc", "vendor", "CMakeLists.txt", "LICENSE", "pyproject.toml") <= names
     assert names - tracked_files() == {"PKG-INFO"}
 
 

@@ -129,6 +129,11 @@ def test_it_needs_only_what_every_linux_has(wheel):
 def test_everything_bundled_has_its_licence(wheel, binaries):
     with zipfile.ZipFile(wheel) as archive:
         licences = "".join(archive.read(name).decode() for name in archive.namelist() if "/licenses/" in name)
-    for holder in ("The ggml authors", "Wenzel Jakob", "GCC RUNTIME LIBRARY EXCEPTION"):
+    for holder in (
+        "The llama_actors authors",
+        "The ggml authors",
+        "Wenzel Jakob",
+        "GCC RUNTIME LIBRARY EXCEPTION",
+    ):
         assert holder in licences
     assert all(binary.name.startswith(("_native.", "libactors-", "libgomp-")) for binary in binaries)
