@@ -116,12 +116,14 @@ async def test_deleting_a_session_erases_its_snapshot_and_nothing_else(kind, fil
     assert snapshots(files) == [stranger]
 
 
-async def test_a_cache_folder_that_goes_away_costs_only_speed(dense, files, caplog):
+async def test_a_cache_folder_that_goes_away_is_made_again(dense, files, caplog):
     async with open_tiny(dense, slots=1, ram_cache_bytes=0, **files) as model:
         files["cache_dir"].rmdir()
         replies = [await model.generate(words(100, seed), **OPTIONS) for seed in (0, 1, 0)]
     assert_same(replies[2], replies[0])
-    assert "snapshot dropped" in caplog.text
+    assert replies[2].usage.cached_tokens > 100
+    assert stat.S_IMODE(files["cache_dir"].stat().st_mode) == 0o700
+    assert "snapshot dropped" not in caplog.text
 
 
 async def test_a_cache_folder_that_cannot_be_made_is_refused_at_open(dense):

@@ -39,7 +39,7 @@ class WaitingLine:
         self.remove(job)
 
     def remove(self, job: Job) -> None:
-        del self._by_age[job.urgency]
+        self._by_age.pop(job.urgency, None)  # A job whose grammar is compiling has not joined yet.
         if len(self._heap) > 2 * len(self._by_age):
             self._heap = sorted(self._by_age)
 

@@ -65,6 +65,9 @@ class Weights(Protocol):
     def grammars(self) -> GrammarCompiler:
         """Only after `open`. The first call is slow."""
 
+    def release_threads(self) -> None:
+        """Free the cores that the calling thread's compute threads would go on spinning on."""
+
     def cancel_load(self) -> None: ...
     def unload(self) -> None: ...
     def drain_log(self) -> list[Logged]: ...

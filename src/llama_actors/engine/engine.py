@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeAlias
 
 from llama_actors.engine.backend import Backend, Outcome
 from llama_actors.engine.cache.prefixes import PrefixCache
@@ -22,6 +22,8 @@ from llama_actors.engine.protocol import (
     Submit,
 )
 from llama_actors.engine.scheduler import Scheduler, Step
+
+EngineCommand: TypeAlias = Submit | Cancel | Forget
 
 
 class Engine:
@@ -47,30 +49,29 @@ class Engine:
         self._cache = cache
         self._scheduler = Scheduler(backend, cache, settings, lambda request: report(admitted=[request]))
         self._compile_grammar = compile_grammar
-        self._compiling: OrderedDict[int, tuple[Submit, Future[Matcher]]] = OrderedDict()
+        self._compiling: OrderedDict[int, Future[Matcher]] = OrderedDict()
         self._clock = clock
         self._interrupt_lock = threading.Lock()
         self._cancelled: set[int] = set()  # Noticed, but not yet handled.
         self._interruptible: set[int] = set()  # If all of these are cancelled, the step is of no use.
         self._halted = False
 
-    def handle(self, commands: list[Submit | Cancel | Forget]) -> None:
+    def handle(self, commands: list[EngineCommand]) -> None:
         outputs = []
         for command in commands:
             match command:
-                case Submit(grammar=None):
-                    self._scheduler.submit(command)
                 case Submit():
-                    self._compiling[command.request] = command, self._compile_grammar(command)
+                    self._scheduler.submit(command)
+                    if command.grammar is not None:
+                        self._compiling[command.request] = self._compile_grammar(command)
                 case Cancel(request=request):
                     if compiling := self._compiling.pop(request, None):
-                        compiling[1].cancel()
-                        outputs.append(Output(request, ending="cancelled"))
-                    outputs += self._scheduler.cancel(request)
+                        compiling.cancel()
+                    outputs += self._scheduler.end(request, "cancelled")
                     with self._interrupt_lock:
                         self._cancelled.discard(request)
-                case Forget(owner=owner):
-                    self._cache.forget(owner)
+                case Forget(owner=owner, keep=keep):
+                    self._cache.forget(owner, keep)
         outputs += self._submit_compiled()
         if outputs or not all(isinstance(command, Submit) for command in commands):
             self.report(outputs=outputs)
@@ -114,12 +115,12 @@ class Engine:
     def _submit_compiled(self) -> list[Output]:
         """Return the endings of the requests whose grammars are refused."""
         refusals = []
-        while self._compiling and next(iter(self._compiling.values()))[1].done():
-            _, (request, matcher) = self._compiling.popitem(last=False)
+        while self._compiling and next(iter(self._compiling.values())).done():
+            request, matcher = self._compiling.popitem(last=False)
             if error := matcher.exception():
-                refusals.append(Output(request.request, ending="refused", error=str(error) or repr(error)))
+                refusals += self._scheduler.end(request, "refused", str(error) or repr(error))
             else:
-                self._scheduler.submit(request, matcher.result())
+                self._scheduler.set_matcher(request, matcher.result())
         return refusals
 
     def _run(self, step: Step) -> tuple[Outcome, list[list[Sample]]]:

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from llama_actors.engine.backend import Backend, Weights
 from llama_actors.engine.cache.disk import SnapshotFolder
 from llama_actors.engine.cache.prefixes import PrefixCache
-from llama_actors.engine.engine import Engine
+from llama_actors.engine.engine import Engine, EngineCommand
 from llama_actors.engine.grammar import GrammarError, Matcher
 from llama_actors.engine.protocol import (
     Cancel,
@@ -25,7 +25,7 @@ from llama_actors.engine.protocol import (
     Submit,
     WeightsSettings,
 )
-from llama_actors.engine.threads import Chores, failure_of, start_thread, wait_for_work
+from llama_actors.engine.threads import Chores, failure_and_traceback, start_thread, wait_for_work
 
 
 class ModelHost:
@@ -36,18 +36,23 @@ class ModelHost:
         self._folder = None
         if settings.cache_dir is not None:
             path = Path(os.fsdecode(settings.cache_dir))
-            self._folder = SnapshotFolder(path, settings.disk_cache_bytes, emit)
+            self._folder = SnapshotFolder(
+                path, settings.disk_cache_bytes, emit, optional=settings.cache_dir_is_default
+            )
 
     def handle(self, command: Command) -> None:
-        """Never blocks. A command for an engine that has closed is dropped."""
+        """Never blocks. A command for an engine that has closed is dropped, but `Forget` reaches the disk."""
         if isinstance(command, Ping):
             pulses = {number: engine.pulse for number, engine in self._engines.copy().items()}
             busy = {number: pulse for number, pulse in pulses.items() if pulse is not None}
             self._emit(Pong(self._weights.loaded_percent, busy))
         elif isinstance(command, Open):
             self._engines[command.engine] = DecodeThread(command, self._weights, self._folder, self._relay)
-        elif engine := self._engines.get(command.engine):
-            engine.stop() if isinstance(command, Close) else engine.send(command)
+        else:
+            if engine := self._engines.get(command.engine):
+                engine.stop() if isinstance(command, Close) else engine.send(command)
+            if isinstance(command, Forget) and self._folder and (not engine or engine.closed):
+                self._folder.forget(command.owner)
 
     def stop(self) -> None:
         self._weights.cancel_load()
@@ -77,9 +82,9 @@ class DecodeThread:
         self._weights = weights
         self._folder = folder
         self._emit = emit
-        self._inbox: SimpleQueue[Submit | Cancel | Forget | None] = SimpleQueue()  # None only wakes it.
+        self._inbox: SimpleQueue[EngineCommand | None] = SimpleQueue()  # None only wakes it.
         self._running: tuple[Engine, Backend] | None = None
-        self._stopping = self._busy = False
+        self._stopping = self._busy = self.closed = False
         self._steps = 0
         self._compiler = Chores(f"grammars-{order.engine}")
         self._thread = start_thread(f"decode-{order.engine}", self._main)
@@ -90,7 +95,7 @@ class DecodeThread:
         running = self._running
         return self._steps + running[1].pulse if running and self._busy else None
 
-    def send(self, command: Submit | Cancel | Forget) -> None:
+    def send(self, command: EngineCommand) -> None:
         if isinstance(command, Cancel) and (running := self._running):
             running[0].notice_cancel(command.request)
         self._inbox.put(command)
@@ -108,19 +113,21 @@ class DecodeThread:
         self._inbox.put(None)
 
     def _main(self) -> None:
-        error = failure_of(self._serve)
-        self._stopping = True
+        failure = failure_and_traceback(self._serve)
+        self._stopping = self.closed = True  # From here on, the host passes a `Forget` to the folder itself.
+        for command in self._take_commands():
+            if isinstance(command, Forget) and self._folder:
+                self._folder.forget(command.owner)
         self._compiler.finish()
         self._running = None  # The last reference: the context is freed here, before anyone is told.
         self._pass_on_log()
-        self._emit(Closed(self._order.engine, error))
+        self._emit(Closed(self._order.engine, *failure))
 
     def _serve(self) -> None:
         number, settings = self._order.engine, self._order.settings
         backend = self._weights.open(settings)
-        if self._folder:
-            self._folder.open()
-        cache = PrefixCache(backend, self._folder, self._wake, self._emit)
+        folder = self._folder if self._folder and self._folder.open() else None
+        cache = PrefixCache(backend, folder, self._wake, self._emit)
         engine = Engine(number, backend, cache, settings, self._emit, self._compile_later)
         self._running = engine, backend
         self._pass_on_log()
@@ -128,20 +135,20 @@ class DecodeThread:
         self._emit(Opened(number, backend.limits))
 
         while not self._stopping:
-            commands = [] if self._busy else [wait_for_work(self._inbox)]
+            first = None if self._busy else wait_for_work(self._inbox, self._weights.release_threads)
             self._busy = True
-            commands += [self._inbox.get() for _ in range(self._inbox.qsize())]
-            engine.handle([command for command in commands if command])
+            engine.handle(self._take_commands(first))
             self._busy = not self._stopping and engine.step()
             self._steps += 1
             self._pass_on_log()
 
         self._busy = False
-        leftovers = [self._inbox.get() for _ in range(self._inbox.qsize())]
-        for command in leftovers:
-            if isinstance(command, Forget):
-                cache.forget(command.owner)
+        engine.handle([command for command in self._take_commands() if isinstance(command, Forget)])
         cache.hibernate()
+
+    def _take_commands(self, first: EngineCommand | None = None) -> list[EngineCommand]:
+        taken = [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
+        return [command for command in taken if command]
 
     def _compile_later(self, request: Submit) -> Future[Matcher]:
         def compile_grammar() -> Matcher:

@@ -15,8 +15,7 @@ from llama_actors.engine.tokens import pack
 class Job:
     """Everything here follows from the tokens so far, which is why pausing and resuming are cheap."""
 
-    def __init__(self, request: Submit, arrival: int, backend: Backend, matcher: Matcher | None) -> None:
-        """A matcher has already been through the tokens that the request resumes from."""
+    def __init__(self, request: Submit, arrival: int, backend: Backend) -> None:
         self.request = request
         self.urgency = (-request.priority, arrival)
         """Lowest first."""
@@ -29,7 +28,7 @@ class Job:
         self.hits = self.guesses = 0.0
         """Of recent draft tokens."""
         self._backend = backend
-        self._matcher = matcher
+        self.matcher: Matcher | None = None
         self._grammar_error = ""
         self._text = TextAssembler(request.stop)
         for token in request.generated:
@@ -61,10 +60,10 @@ class Job:
 
     def constrain(self, drafts: list[int]) -> list[bytes]:
         """Cut the drafts to what the grammar allows, and return a mask for each sample, or none."""
-        if self._matcher is None:
+        if self.matcher is None:
             return []
         try:
-            allowed, masks = self._matcher.masks_along(drafts)
+            allowed, masks = self.matcher.masks_along(drafts)
         except GrammarError as error:
             allowed, masks, self._grammar_error = 0, [], str(error)
         del drafts[allowed:]
@@ -79,8 +78,8 @@ class Job:
             self._keep(samples, output)
             output.accepted = max(len(output.samples) - 1, 0)  # The last is not decoded yet, so was no draft.
             # A forced token has no logprob, so a request that wants them samples every token.
-            if self._matcher and not output.ending and self.request.sampling.logprobs is None:
-                self._keep(((token, 0.0, []) for token in self._matcher.forced()), output)
+            if self.matcher and not output.ending and self.request.sampling.logprobs is None:
+                self._keep(((token, 0.0, []) for token in self.matcher.forced()), output)
         except GrammarError as error:
             output.error = str(error)
             self.end(output, "refused")
@@ -101,14 +100,14 @@ class Job:
         if (token := sample[0]) < 0:
             output.error = "no token can be chosen: the model's logits are not numbers, or all are banned"
             return "failed"
-        if self._matcher:
-            self._matcher.accept([token])
+        if self.matcher:
+            self.matcher.accept([token])
         output.samples.append(sample)
         output.text += self._append(token)
         if (
             self._text.stopped
             or token in self._backend.end_tokens
-            or (self._matcher and self._matcher.finished)
+            or (self.matcher and self.matcher.finished)
         ):
             return "stop"
         return None if self.allowance else "length"

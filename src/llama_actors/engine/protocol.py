@@ -9,6 +9,9 @@ from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
+Signature: TypeAlias = tuple[int, int]
+"""A file's size, and a checksum of samples of its content. Every copy of the file has the same."""
+
 
 class WeightsSettings(Struct, frozen=True, kw_only=True):
     parts: tuple[bytes, ...]
@@ -25,7 +28,15 @@ class WeightsSettings(Struct, frozen=True, kw_only=True):
     mtp: Literal["off", "if present", "required"] = "off"
     head: bytes | None = None
     cache_dir: bytes | None = None
+    cache_dir_is_default: bool = False
+    """If so, a folder that cannot be used only turns the disk cache off."""
     disk_cache_bytes: int = 8 << 30
+    signatures: tuple[Signature, ...] = ()
+    """Of `files`, when the model first opened. A file that has changed since is refused."""
+
+    @property
+    def files(self) -> tuple[bytes, ...]:
+        return (*self.parts, self.head) if self.head else self.parts
 
 
 class ContextSettings(Struct, frozen=True, kw_only=True):
@@ -45,6 +56,11 @@ class ContextSettings(Struct, frozen=True, kw_only=True):
     draft_tokens: int | None = None
     """Zero for no speculation, a fixed length, or `None` for a length that adapts."""
     ram_cache_bytes: int | None = None
+    signatures: tuple[Signature, ...] = ()
+
+    @property
+    def files(self) -> tuple[bytes, ...]:
+        return tuple(path for path, _ in self.adapters)
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -133,10 +149,14 @@ class Cancel(Frame, frozen=True):
 
 
 class Forget(Frame, frozen=True):
-    """Drop a session's state from every tier."""
+    """Drop a session's state from every tier, except what it has in common with the start of `keep`.
+
+    A job of the session's that has not ended runs on, and its state is dropped when it leaves its slot.
+    """
 
     engine: int
     owner: str
+    keep: list[int] = []
 
 
 class Ping(Frame, frozen=True):
@@ -192,6 +212,8 @@ class Closed(Frame, frozen=True):
 
     engine: int
     error: str | None = None
+    traceback: str = ""
+    """Empty for a `LoadError`, whose message says it all."""
 
 
 class Pong(Frame, frozen=True):

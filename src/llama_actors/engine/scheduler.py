@@ -10,7 +10,7 @@ from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.grammar import Matcher
 from llama_actors.engine.job import Job
 from llama_actors.engine.pacing import TILE_ROWS, Pacer
-from llama_actors.engine.protocol import ContextSettings, Output, Sample, Submit
+from llama_actors.engine.protocol import ContextSettings, Ending, Output, Sample, Submit
 from llama_actors.engine.speculation import Speculator
 
 _MOST_STEPS_PASSED_OVER = 4
@@ -68,16 +68,24 @@ class Scheduler:
         self._unannounced: set[Job] = set()
         self._cramped = self._streams_had_turn = False
 
-    def submit(self, request: Submit, matcher: Matcher | None = None) -> None:
-        job = self._jobs[request.request] = Job(request, next(self._arrivals), self._backend, matcher)
-        self._admission.add(job)
+    def submit(self, request: Submit) -> None:
+        """A request with a grammar joins the waiting line only at `set_matcher`."""
+        job = self._jobs[request.request] = Job(request, next(self._arrivals), self._backend)
+        self._cache.track(job.claim)
+        if request.grammar is None:
+            self._admission.add(job)
 
-    def cancel(self, request: int) -> list[Output]:
+    def set_matcher(self, request: int, matcher: Matcher) -> None:
+        """The matcher has already been through the tokens that the request resumes from."""
+        self._jobs[request].matcher = matcher
+        self._admission.add(self._jobs[request])
+
+    def end(self, request: int, ending: Ending, error: str = "") -> list[Output]:
         """Between steps a job's state is always in order, so this only has to let go of it."""
         if (job := self._jobs.get(request)) is None:
             return []
         self._finish(job)
-        return [job.end(Output(request), "cancelled")]
+        return [job.end(Output(request, error=error), ending)]
 
     def plan(self) -> Step:
         step = Step()
@@ -196,6 +204,7 @@ class Scheduler:
         del self._jobs[job.request.request]
         self._unannounced.discard(job)
         self._admission.remove(job)
+        self._cache.untrack(job.claim)
 
 
 def _prefill_order(job: Job) -> tuple[int, int, int]:

@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from llama_actors import _native
 from llama_actors.errors import LoadError
 
 Result = TypeVar("Result")
@@ -67,23 +66,30 @@ def _do(work: Callable[[], Result], future: Future[Result]) -> None:
             future.set_exception(error)
 
 
-def wait_for_work(queue: SimpleQueue[Result]) -> Result:
-    """`queue.get()` for a thread that calls llama.cpp. If work is slow to come, it frees its cores."""
+def wait_for_work(queue: SimpleQueue[Result], on_idle: Callable[[], None]) -> Result:
+    """Like `queue.get()`, but calls `on_idle` if work is slow to come."""
     try:
         return queue.get(timeout=_IDLE_SECONDS)
     except Empty:
-        _native.release_compute_threads()
+        on_idle()
         return queue.get()
 
 
-def failure_of(work: Callable[[], None]) -> str | None:
-    """Run a thread's work. A failure comes back as text, since its traceback would keep a context alive."""
+def failure_and_traceback(work: Callable[[], None]) -> tuple[str | None, str]:
+    """Run a thread's work. A failure comes back as text, since the exception would keep a context alive."""
     try:
         work()
     except LoadError as failure:
-        message = str(failure)
+        return encodable(str(failure)), ""
     except BaseException as failure:
         message = "".join(traceback.format_exception_only(failure)).strip()
-    else:
-        return None
-    return message.encode(errors="backslashreplace").decode()  # A path may hold bytes that are not UTF-8.
+        return encodable(message), encodable(traceback.format_exc())
+    return None, ""
+
+
+def failure_of(work: Callable[[], None]) -> str | None:
+    return failure_and_traceback(work)[0]
+
+
+def encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()  # A path may hold bytes that are not UTF-8.

@@ -15,7 +15,7 @@ from llama_actors.engine.protocol import Command, ContextSettings, Event, HostSp
 from llama_actors.errors import LoadError
 from llama_actors.llama import sizing
 from llama_actors.llama.devices import choose_gpus, room_for_cache
-from llama_actors.llama.weights import LazyWeights, identity
+from llama_actors.llama.weights import LazyWeights, check_files, identity
 
 
 class LlamaContext:
@@ -107,7 +107,10 @@ class LlamaWeights(LazyWeights):
 
     def open(self, settings: ContextSettings) -> LlamaContext:
         with self.exclusively() as (model, head):
-            return self._open(model, head, settings)
+            check_files(settings)
+            context = self._open(model, head, settings)
+            check_files(settings)  # The adapters were read just now.
+            return context
 
     def _open(
         self, model: _native.Model, head: _native.Model | None, settings: ContextSettings
@@ -161,10 +164,9 @@ class LlamaWeights(LazyWeights):
 
     def _fingerprint(self, context: _native.Context, settings: ContextSettings) -> str:
         """The native fingerprint covers the state's layout and version. This adds what decides its values."""
-        files = [*self.settings.parts, *filter(None, [self.settings.head])]
         facts = (
             context.fingerprint,
-            [identity(path) for path in files],
+            [identity(path) for path in self.settings.files],
             [(identity(path), scale) for path, scale in settings.adapters],
             (settings.rope_scaling, settings.rope_factor, settings.rope_base, settings.rope_original_context),
         )

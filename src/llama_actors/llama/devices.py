@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from llama_actors import _native
 from llama_actors._native import Device
 from llama_actors.engine.protocol import WeightsSettings
 from llama_actors.errors import LoadError
@@ -21,6 +22,10 @@ class Room:
     most_bytes: int
     tightest: str
     """Who could not hold its part of more than `most_bytes`."""
+
+
+def has_gpu() -> bool:
+    return _native.supports_gpu()
 
 
 def gpus_among(devices: Sequence[Device]) -> list[Device]:

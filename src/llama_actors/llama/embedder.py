@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 
 from llama_actors import _native
 from llama_actors.engine.protocol import Closed, Frame, HostSpec, Logged, Ping, Pong
-from llama_actors.engine.threads import failure_of, start_thread, wait_for_work
+from llama_actors.engine.threads import failure_and_traceback, start_thread, wait_for_work
 from llama_actors.llama.weights import LazyWeights
 
 Pooling: TypeAlias = Literal["mean", "cls", "last", "rank"]
@@ -126,16 +126,16 @@ class Worker:
         self.inbox.put(None)
 
     def _main(self) -> None:
-        error = failure_of(self._serve)
+        failure = failure_and_traceback(self._serve)
         self._embedder = None
-        self._report(Closed(self.number, error))
+        self._report(Closed(self.number, *failure))
 
     def _serve(self) -> None:
         share = self._spec.threads[self.number]
         embedder, shape = self._weights.open_embedder(self._spec.settings, share)
         self._embedder = embedder
         self._report(Ready(self.number, shape))
-        while batch := wait_for_work(self.inbox):
+        while batch := wait_for_work(self.inbox, self._weights.release_threads):
             self._busy = True
             embedder.set_threads(self._spec.all_threads if batch.alone else share)
             values = embedder.embed(batch.texts)

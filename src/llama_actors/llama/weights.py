@@ -3,11 +3,15 @@
 import hashlib
 import os
 import threading
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from llama_actors import _native
-from llama_actors.engine.protocol import Level, Logged, WeightsSettings
+from llama_actors.engine.protocol import ContextSettings, Level, Logged, Signature, WeightsSettings
 from llama_actors.errors import LoadError
 from llama_actors.llama.devices import choose_gpus
 from llama_actors.llama.rpc_client import add_servers, leaving_if_stalled
@@ -27,6 +31,9 @@ class LazyWeights:
     def loaded_percent(self) -> int:
         return int(self._monitor.fraction * 100)
 
+    def release_threads(self) -> None:
+        _native.release_compute_threads()
+
     def cancel_load(self) -> None:
         self._monitor.cancel()
 
@@ -40,7 +47,11 @@ class LazyWeights:
     def exclusively(self) -> Iterator[tuple[_native.Model, _native.Model | None]]:
         """The model and its MTP head, for one thread. What llama.cpp refuses becomes a `LoadError`."""
         with self._lock:
-            self._loaded = self._loaded or load_weights(self.settings, self._monitor)
+            check_files(self.settings)
+            if self._loaded is None:
+                loaded = load_weights(self.settings, self._monitor)
+                check_files(self.settings)  # Loading takes long enough for a file to change under it.
+                self._loaded = loaded
             try:
                 with leaving_if_stalled(self.settings, self._monitor):
                     yield self._loaded
@@ -59,7 +70,6 @@ def _advice(error: Exception) -> str:
 
 _UNDRIVEN_HEADS = ("gemma4-assistant", "eagle3", "dflash")
 """Draft models that read the target's memory or inner layers."""
-_IDENTITY_SAMPLES = 64
 _ADVICE = {
     "unknown": "it may need a newer llama.cpp than this package was built with",
     "split buffers": "set split_mode='layer'",
@@ -73,7 +83,7 @@ def load_weights(
 ) -> tuple[_native.Model, _native.Model | None]:
     """Return the model, and whichever model holds its MTP head."""
     path = settings.parts[0]
-    names = _tensor_names(settings.parts)
+    names = tensor_names(settings.parts)
     if _has_head(names) and not any(name.startswith("blk.0.") for name in names):
         raise LoadError(
             f"{os.fsdecode(path)} is only an MTP head; open its model with speculation=MTP(head=...)"
@@ -110,13 +120,43 @@ def only_embeds(metadata: Mapping[str, str]) -> bool:
 
 
 def identity(path: bytes) -> str:
-    """Tells one file from another without reading gigabytes."""
-    with open(path, "rb") as file:  # noqa: PTH123 (pathlib takes no bytes)
-        status = os.fstat(file.fileno())
-        digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
-        for sample in range(_IDENTITY_SAMPLES):
-            digest.update(os.pread(file.fileno(), 4096, status.st_size * sample // _IDENTITY_SAMPLES))
-    return digest.hexdigest()
+    """Tells one file from another in a snapshot's key. Unlike a signature, it changes with every write."""
+    status = os.stat(path)  # noqa: PTH116 (pathlib takes no bytes)
+    stamp = f"{status.st_size} {status.st_mtime_ns}".encode()
+    return hashlib.sha256(stamp + _samples(path, count=64, length=4096)).hexdigest()
+
+
+Settings = TypeVar("Settings", WeightsSettings, ContextSettings)
+
+
+def pin_files(settings: Settings) -> Settings:
+    """Return settings under which a host refuses any of their files that changes from now on. This blocks."""
+    return replace(settings, signatures=tuple(map(_signature, settings.files)))
+
+
+def check_files(settings: WeightsSettings | ContextSettings) -> None:
+    for path, pinned in zip(settings.files, settings.signatures, strict=False):
+        if (found := _signature(path)) != pinned:
+            resized = f"it had {pinned[0]:,} bytes and now has {found[0]:,}"
+            raise LoadError(
+                f"{os.fsdecode(path)} has changed since the model was opened: "
+                f"{'its content differs' if found[0] == pinned[0] else resized}; "
+                "put the file back, or open the model again"
+            )
+
+
+def _signature(path: bytes) -> Signature:
+    try:
+        return os.path.getsize(path), zlib.crc32(_samples(path, count=1024, length=512))  # noqa: PTH202
+    except OSError as error:
+        raise LoadError(f"cannot read {os.fsdecode(path)}: {error.strerror}") from None
+
+
+def _samples(path: bytes, *, count: int, length: int) -> bytes:
+    """Evenly spaced stretches of a file, since reading all of its gigabytes would take too long."""
+    with open(path, "rb") as file:  # noqa: PTH123
+        size = os.fstat(file.fileno()).st_size
+        return b"".join(os.pread(file.fileno(), length, size * sample // count) for sample in range(count))
 
 
 def _load(
@@ -138,7 +178,7 @@ def _load(
 
 
 def _check_sidecar(path: bytes) -> None:
-    if not _has_head(_tensor_names((path,))):
+    if not _has_head(tensor_names((path,))):
         raise LoadError(f"{os.fsdecode(path)} holds no MTP head; give the sidecar published with this model")
     if (kind := load_vocabulary(path).metadata().get("general.architecture")) in _UNDRIVEN_HEADS:
         raise LoadError(
@@ -146,15 +186,15 @@ def _check_sidecar(path: bytes) -> None:
         )
 
 
-def _tensor_names(parts: tuple[bytes, ...]) -> list[str]:
+def tensor_names(parts: tuple[bytes, ...]) -> list[str]:
     try:
         return [name for part in parts for name in _native.tensor_names(part)]
     except _native.NativeError as error:
         raise _unloadable(parts[0], error) from None
 
 
-def _has_head(tensor_names: list[str]) -> bool:
-    return any("nextn." in name for name in tensor_names)
+def _has_head(names: list[str]) -> bool:
+    return any("nextn." in name for name in names)
 
 
 def _unloadable(path: bytes, error: Exception) -> LoadError:

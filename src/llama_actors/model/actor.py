@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from msgspec.structs import replace
 
 from llama_actors.actors import Child, ChildStatus
-from llama_actors.actors.tasks import open_bare_task_group, task_block
+from llama_actors.actors.tasks import in_thread, open_bare_task_group, task_block
 from llama_actors.chat.prompts import Prompts
 from llama_actors.engine.protocol import SHARED, Closed, Event, Limits, Open, Opened, Report
 from llama_actors.errors import ActorCrashed, ActorStopped, LoadError
@@ -21,6 +21,7 @@ from llama_actors.hosting.link import Link
 from llama_actors.hosting.options import weights_settings
 from llama_actors.hosting.replicas import Crash, HostedActor, checked_source
 from llama_actors.llama.backend import ModelHostSpec
+from llama_actors.llama.weights import pin_files
 from llama_actors.log import Logger
 from llama_actors.model.model import Model, describe
 from llama_actors.model.options import ModelOptions, context_settings, parse_model_options
@@ -47,6 +48,10 @@ class ModelActor(HostedActor[Model, ModelReplica]):
             open_bare_task_group() as self._tasks,
         ):
             await self.find_files(to_generate=True)
+            self._weights = await in_thread(
+                lambda: pin_files(weights_settings(self.options, self.files.parts))
+            )
+            self._settings = await in_thread(lambda: pin_files(self._settings))
             template = self.options.get("chat_template", self.files.metadata.get("tokenizer.chat_template"))
             self._prompts = Prompts(self.files.tokenizer, template)
             await self._prompts.warm_up()  # Not in the background, whose locks a fork would inherit held.
@@ -54,7 +59,7 @@ class ModelActor(HostedActor[Model, ModelReplica]):
             self._tasks.cancel_scope.cancel()
 
     def host_spec(self) -> ModelHostSpec:
-        return ModelHostSpec(weights_settings(self.options, self.files.parts))
+        return ModelHostSpec(self._weights)
 
     def greet(self, replica: ModelReplica, link: Link) -> None:
         link.send(Open(SHARED, self._settings))

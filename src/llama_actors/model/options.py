@@ -93,6 +93,7 @@ def parse_model_options(given: Mapping[str, Any]) -> dict[str, Any]:
         options["kv_type"] = kv_type, kv_type
     if "store" in options:
         options["store"] = os.fsdecode(absolute(options["store"]))
+        options["cache_dir_is_default"] = "cache_dir" not in options
         options.setdefault("cache_dir", cache_root() / "snapshots")
     if "cache_dir" in options:
         options["cache_dir"] = absolute(options["cache_dir"])

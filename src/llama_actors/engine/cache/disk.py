@@ -1,11 +1,15 @@
-"""The disk tier. Decode threads consult its index; a thread of its own does all of its I/O."""
+"""The disk tier. Decode threads consult its index; a thread of its own does all of its I/O.
 
+A file is named by its key, a random part and a digest of its owner, so erasing a session reads no files.
+"""
+
+import errno
 import hashlib
 import os
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -14,7 +18,7 @@ from pathlib import Path
 from llama_actors.engine.cache.shelf import Saved, Shelf, Snapshot
 from llama_actors.engine.cache.snapshot_format import DamagedSnapshot, Header, encode, read_body, read_header
 from llama_actors.engine.protocol import Level, Logged
-from llama_actors.engine.threads import Chores
+from llama_actors.engine.threads import Chores, encodable
 from llama_actors.engine.tokens import Tokens
 from llama_actors.errors import LoadError
 
@@ -22,6 +26,34 @@ _MOST_UNWRITTEN_BYTES = 1 << 29
 _ABANDONED_AFTER_SECONDS = 600
 _SCAN_SECONDS = 2
 _NAME_PATTERN = f"{'[0-9a-f]' * 16}-{'[0-9a-f]' * 16}"
+
+
+def erase_snapshots(folder: Path, owner: str) -> None:
+    """Delete a session's snapshots, whichever model or process wrote them. This blocks.
+
+    Raises:
+        OSError: One of them cannot be deleted. A missing folder is no error.
+    """
+    _erase(folder, [owner])
+
+
+def _erase(folder: Path, owners: Collection[str]) -> None:
+    for path in [*folder.glob(f"{_NAME_PATTERN}.kv"), *folder.glob(f"{_NAME_PATTERN}.part")]:
+        _add_owner_to_name(path)
+    digests = set(map(_digest, owners))
+    for path in list(folder.glob(f"{_NAME_PATTERN}-*")):
+        if path.stem.rpartition("-")[2] in digests:
+            for suffix in (".part", ".kv"):  # In this order, since a writer may be about to rename it.
+                path.with_suffix(suffix).unlink(missing_ok=True)
+
+
+def _add_owner_to_name(path: Path) -> None:
+    """Version 0.1 left the owner out."""
+    try:
+        with suppress(OSError), path.open("rb") as file:
+            path.rename(path.with_stem(f"{path.stem}-{_digest(read_header(file).owner)}"))
+    except DamagedSnapshot:
+        _unlink(path)
 
 
 class SnapshotFile(Saved):
@@ -38,34 +70,46 @@ class SnapshotFolder:
     Other processes may use the folder too, so it is scanned again for their files now and then.
     """
 
-    def __init__(self, path: Path, budget_bytes: int, log: Callable[[Logged], None]) -> None:
+    def __init__(
+        self, path: Path, budget_bytes: int, log: Callable[[Logged], None], *, optional: bool = False
+    ) -> None:
         self._path = path
+        self._optional = optional
+        self._usable: bool | None = None  # Not known until the first `open`.
         self._budget_bytes = budget_bytes
         self._log = log
         self._lock = threading.Condition()
         self._shelf = Shelf[SnapshotFile]()
         self._unwritten_bytes = 0
-        self._to_forget: set[str] = set()  # Owners whose files another process may have written.
+        self._to_forget: set[str] = set()  # Owners whose files the next scan erases.
         self._chores = Chores("snapshots")
-        self._scanned_at: float | None = None
+        self._scanned_at = 0.0
         self._known: dict[str, SnapshotFile] = {}  # The files that were there at the last look.
 
     @property
     def size(self) -> int:
         return self._shelf.size
 
-    def open(self) -> None:
+    def open(self) -> bool:
+        """Return whether the folder can be used. If not, that is a `LoadError` unless it is optional."""
         with self._lock:
-            if self._scanned_at is None:
+            if self._usable is None:
                 try:
-                    self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    self._make()
                 except OSError as error:
-                    raise LoadError(f"cannot use {self._path} as cache_dir: {error.strerror}") from None
-                self._scan()
+                    reason = f"cannot use {self._path} as cache_dir: {error.strerror}"
+                    if not self._optional:
+                        raise LoadError(reason) from None
+                    self._log(Logged("warning", "disk cache turned off", {"reason": encodable(reason)}))
+                    self._usable = False
+                else:
+                    self._usable = True
+                    self._scan()
+            return self._usable
 
     def close(self) -> None:
         self._chores.finish()
-        if self._scanned_at is not None:
+        if self._usable:
             self._scan()
 
     def near(self, fingerprint: str, scope: str, tokens: Tokens) -> list[SnapshotFile]:
@@ -75,7 +119,8 @@ class SnapshotFolder:
     def put(self, fingerprint: str, snapshot: Snapshot, *, may_wait: bool = False) -> None:
         """When the disk has fallen behind, the snapshot is dropped rather than hold up a decode."""
         header = Header.of(_key(fingerprint, snapshot.scope), snapshot)
-        entry = SnapshotFile(self._path / f"{header.key[:16]}-{secrets.token_hex(8)}.kv", header, time.time())
+        name = f"{header.key[:16]}-{secrets.token_hex(8)}-{_digest(header.owner)}.kv"
+        entry = SnapshotFile(self._path / name, header, time.time())
         with self._lock:
             has_room = self._lock.wait_for(
                 lambda: self._unwritten_bytes < _MOST_UNWRITTEN_BYTES, None if may_wait else 0
@@ -91,20 +136,29 @@ class SnapshotFolder:
 
     def forget(self, owner: str) -> None:
         with self._lock:
-            self._delete(self._shelf.remove_owner(owner))
+            self._shelf.remove_owner(owner)
             if not self._to_forget:  # One scan serves all that gather behind it.
                 self._chores.add(self._scan)
             self._to_forget.add(owner)
+
+    def _make(self) -> None:
+        self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._optional and not os.access(self._path, os.W_OK):
+            raise PermissionError(errno.EACCES, "it cannot be written")
 
     def _scan(self) -> None:
         with self._lock:
             forgetting, self._to_forget = self._to_forget, set()
         self._scanned_at = time.monotonic()
-        for path in self._path.glob(f"{_NAME_PATTERN}.part"):
+        try:
+            _erase(self._path, forgetting)
+        except OSError as error:
+            self._log(Logged("warning", "snapshot not erased", {"reason": str(error)}))
+        for path in self._path.glob(f"{_NAME_PATTERN}*.part"):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                     path.unlink()
-        names = {path.name for path in self._path.glob(f"{_NAME_PATTERN}.kv")}
+        names = {path.name for path in self._path.glob(f"{_NAME_PATTERN}*.kv")}
         vanished = [self._known.pop(name) for name in self._known.keys() - names]
         found = filter(None, map(self._inspect, names - self._known.keys()))
         oldest_first = sorted(found, key=lambda entry: entry.used_at)
@@ -118,8 +172,6 @@ class SnapshotFolder:
                 if replaced and replaced[0].used_at > entry.used_at:  # The session has moved on since.
                     replaced = self._shelf.add(replaced[0])
                 unwanted += replaced
-            for owner in forgetting:
-                unwanted += self._shelf.remove_owner(owner)
             unwanted += self._shelf.shrink(self._budget_bytes)
         for entry in unwanted:
             _unlink(entry.path)
@@ -140,19 +192,21 @@ class SnapshotFolder:
         # No fsync: a file that a power cut spoils fails its checksum, and is only a cache.
         unfinished = entry.path.with_suffix(".part")
         try:
-            with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
-                file.writelines(encode(header, snapshot))
-            unfinished.rename(entry.path)
-            self._known[entry.path.name] = entry
+            if entry in self._shelf:  # It may have been forgotten or replaced while it waited.
+                self._make()
+                with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
+                    file.writelines(encode(header, snapshot))
+                unfinished.rename(entry.path)
+                self._known[entry.path.name] = entry
         except OSError as error:
             self._discard(unfinished, error, entry)
         with self._lock:
             self._unwritten_bytes -= entry.size
             self._lock.notify_all()
             wanted = entry in self._shelf
-        if not wanted:  # A scan let it go before it was written.
+        if not wanted:  # It was let go while it was being written.
             _unlink(entry.path)
-        if time.monotonic() - (self._scanned_at or 0) > _SCAN_SECONDS:
+        if time.monotonic() - self._scanned_at > _SCAN_SECONDS:
             self._scan()
 
     def _read(self, entry: SnapshotFile, scope: str) -> Snapshot | None:
@@ -162,7 +216,7 @@ class SnapshotFolder:
                 if header.key != entry.scope:
                     raise DamagedSnapshot("it is from another model")
                 snapshot = read_body(file, header, scope)
-            entry.path.touch()
+            os.utime(entry.path)
         except (OSError, MemoryError, DamagedSnapshot) as error:
             self._discard(entry.path, error, entry)
             return None
@@ -172,10 +226,8 @@ class SnapshotFolder:
         return snapshot
 
     def _discard(self, path: Path, reason: Exception, entry: SnapshotFile | None = None) -> None:
-        # Another process may replace or evict a finished file at any time.
-        level: Level = (
-            "debug" if isinstance(reason, FileNotFoundError) and path.suffix == ".kv" else "warning"
-        )
+        # Another process may replace, evict or erase a file at any time.
+        level: Level = "debug" if isinstance(reason, FileNotFoundError) else "warning"
         self._log(Logged(level, "snapshot dropped", {"file": path.name, "reason": str(reason)}))
         _unlink(path)
         with self._lock:
@@ -189,6 +241,10 @@ class SnapshotFolder:
 
 def _key(fingerprint: str, scope: str) -> str:
     return hashlib.sha256(f"{fingerprint} {scope}".encode()).hexdigest()
+
+
+def _digest(owner: str | None) -> str:
+    return hashlib.sha256((owner or "").encode()).hexdigest()[:16]
 
 
 def _unlink(path: Path) -> None:

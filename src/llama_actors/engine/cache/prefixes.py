@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 
 from llama_actors.engine.backend import Backend, StateLost
 from llama_actors.engine.cache.disk import SnapshotFile, SnapshotFolder
 from llama_actors.engine.cache.shelf import Prefix, Shelf, Snapshot
 from llama_actors.engine.cache.slots import Slot, Slots
 from llama_actors.engine.protocol import Logged
-from llama_actors.engine.tokens import Tokens, common_length
+from llama_actors.engine.tokens import Tokens, common_length, pack
 
 _WORTH_KEEPING_TOKENS = 64
 _CHECKPOINTS_PER_SLOT = 4
@@ -29,6 +29,8 @@ class Claim:
     boundaries: set[int]
     slot: Slot | None = None
     fetch: Future[Snapshot | None] | None = None
+    most_kept: int | None = None
+    """How many of its tokens may outlast it, if its owner has been forgotten."""
 
     @property
     def index(self) -> int:
@@ -52,6 +54,7 @@ class PrefixCache:
         self._wake = wake
         self._log = log
         self._uses = count(1)
+        self._claims: dict[str | None, set[Claim]] = {}  # By owner, whether seated or not.
 
     @property
     def free_cells(self) -> int:
@@ -78,6 +81,14 @@ class PrefixCache:
     def reusable(self, claim: Claim) -> int:
         return self._best(claim)[1]
 
+    def track(self, claim: Claim) -> None:
+        self._claims.setdefault(claim.owner, set()).add(claim)
+
+    def untrack(self, claim: Claim) -> None:
+        self._claims[claim.owner].remove(claim)
+        if not self._claims[claim.owner]:
+            del self._claims[claim.owner]
+
     def seat(self, claim: Claim) -> bool:
         """Return false while a snapshot is on its way from the disk."""
         if claim.fetch and not claim.fetch.done():
@@ -93,8 +104,7 @@ class PrefixCache:
         try:
             self._fill(slot, source, length)
         except StateLost as error:
-            self._slots.cut(slot, 0)
-            self._log(Logged("warning", "cached state dropped", {"reason": str(error)}))
+            self._lose(slot, error)
             if isinstance(source, Snapshot) and source in self._ram:
                 self._ram.remove(source)
         slot.scope, slot.owner, slot.wanted_back = claim.scope, claim.owner, False
@@ -104,6 +114,8 @@ class PrefixCache:
     def release(self, claim: Claim, *, wanted_back: bool = False) -> None:
         if slot := claim.slot:
             slot.busy, slot.wanted_back, slot.last_used = False, wanted_back, next(self._uses)
+            if claim.most_kept is not None:
+                self._cut_back(slot, claim.most_kept)
         claim.slot = claim.fetch = None
 
     def next_stop(self, claim: Claim) -> int:
@@ -141,10 +153,14 @@ class PrefixCache:
             self._hold_ram_budget()
         return bool(idle)
 
-    def forget(self, owner: str) -> None:
+    def forget(self, owner: str, keep: list[int]) -> None:
+        """Slots are cut back to what they share with `keep`. A snapshot cannot be cut, so it goes whole."""
+        kept = pack(keep)
+        for claim in self._claims.get(owner, ()):
+            claim.most_kept = common_length(claim.tokens[: claim.most_kept], kept)
         for slot in self._slots.all:
             if slot.owner == owner and not slot.busy:
-                self._rewind(slot, 0)
+                self._cut_back(slot, common_length(slot.tokens, kept))
         self._ram.remove_owner(owner)
         if self._folder:
             self._folder.forget(owner)
@@ -152,6 +168,8 @@ class PrefixCache:
     def hibernate(self) -> None:
         """Move all that is worth keeping to the disk, before the context is freed."""
         if self._folder:
+            for claim in chain.from_iterable(self._claims.values()):
+                self.release(claim)
             self._spill(self._folder)
             for slot in self._slots.all:  # One at a time, so that RAM never holds them all.
                 self._shelve(slot)
@@ -240,6 +258,16 @@ class PrefixCache:
         if length < len(slot.tokens):
             self._backend.rewind(slot.index, length, slot.checkpoints.get(length))
             self._slots.cut(slot, length)
+
+    def _cut_back(self, slot: Slot, most: int) -> None:
+        try:
+            self._rewind(slot, slot.nearest_cut(most, self._limits.rewindable))
+        except StateLost as error:
+            self._lose(slot, error)
+
+    def _lose(self, slot: Slot, error: StateLost) -> None:
+        self._slots.cut(slot, 0)
+        self._log(Logged("warning", "cached state dropped", {"reason": str(error)}))
 
     def _shelve(self, slot: Slot) -> None:
         wanted = slot.owner or slot.wanted_back or self._slots.own_cells(slot) >= _WORTH_KEEPING_TOKENS

@@ -21,10 +21,13 @@ class Prefix:
 
     def usable(self, wanted: Tokens, *, rewindable: bool) -> int:
         """How many of `wanted` this can supply. The last never counts: decoding it gives the logits."""
-        common = min(common_length(self.tokens, wanted), len(wanted) - 1)
-        if rewindable or common == len(self.tokens):
-            return common
-        return max((at for at in self.checkpoints if at <= common), default=0)
+        return self.nearest_cut(min(common_length(self.tokens, wanted), len(wanted) - 1), rewindable)
+
+    def nearest_cut(self, length: int, rewindable: bool) -> int:
+        """The greatest length, up to this one, that the state can be cut back to."""
+        if rewindable or length >= len(self.tokens):
+            return min(length, len(self.tokens))
+        return max((at for at in self.checkpoints if at <= length), default=0)
 
 
 class Saved(Prefix):
@@ -37,7 +40,9 @@ class Snapshot(Saved):
     ) -> None:
         self.scope, self.owner, self.tokens, self.state = scope, owner, tokens, state
         self.checkpoints: dict[int, Blob] = checkpoints
-        self.size = len(state) + sum(map(len, checkpoints.values())) + len(tokens) * tokens.itemsize
+        self.size = (
+            sum(map(len, [state, *checkpoints.values(), scope.encode()])) + len(tokens) * tokens.itemsize
+        )
 
 
 Item = TypeVar("Item", bound=Saved)
