@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from llama_actors import SessionConflict, StoreError
-from llama_actors.sessions import database
+from llama_actors.sessions import store as database
 from tests.support.driving import drain, gather, open_tiny, outcome
 from tests.support.tiny import words
 

@@ -1,25 +1,69 @@
-"""Keeps transcripts. Each call is one transaction, on disk before it returns."""
+"""Keeps transcripts in SQLite. Each call is one transaction, on disk before it returns."""
 
+import math
+import os
 import secrets
 import sqlite3
+import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import anyio
 import msgspec
 
 from llama_actors.errors import SessionConflict, StoreError
+from llama_actors.log import Logger
 from llama_actors.messages import as_dict, as_messages
-from llama_actors.sessions.database import Database
 from llama_actors.sessions.transcript import Transcript, Turn
 
+log = Logger("llama_actors.sessions")
 Result = TypeVar("Result")
+
+SCHEMA_VERSION = 1
+LOCK_PATIENCE_SECONDS = 5
+ERASE_PATIENCE_SECONDS = 1
+LARGEST_REWRITE_BYTES = 8 << 20
+_RETRY_MILLISECONDS = 20
+_APPLICATION_ID = int.from_bytes(b"LLAC")
+_EMPTY_LOG = "PRAGMA wal_checkpoint(TRUNCATE)"
+
+_SCHEMA = (
+    """CREATE TABLE sessions (
+        id TEXT PRIMARY KEY,
+        name TEXT NOT NULL UNIQUE,
+        system TEXT NOT NULL,
+        revision INTEGER NOT NULL DEFAULT 0,     -- Rises with each write, to expose a second writer.
+        window_start INTEGER NOT NULL DEFAULT 0,
+        window_context INTEGER NOT NULL DEFAULT 0,
+        created_at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
+    )""",
+    """CREATE TABLE turns (
+        session TEXT NOT NULL REFERENCES sessions (id) ON DELETE CASCADE,
+        position INTEGER NOT NULL,
+        messages TEXT NOT NULL,                  -- A JSON array of OpenAI-style messages.
+        created_at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP,
+        PRIMARY KEY (session, position)
+    )""",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {SCHEMA_VERSION}",
+)
+
+_ADVICE = {
+    sqlite3.SQLITE_BUSY: "another program has it locked; try again when that is done",
+    sqlite3.SQLITE_FULL: "the disk is full; free some space and try again",
+    sqlite3.SQLITE_IOERR: "the disk refused a read or write; check its health, free space and quota",
+    sqlite3.SQLITE_CORRUPT: "it is damaged; restore a backup, or try sqlite3's .recover",
+    sqlite3.SQLITE_NOTADB: "it is damaged, or is not a session store; restore a backup, or name another file",
+}
 
 
 class Store:
-    def __init__(self, database: Database, limiter: anyio.CapacityLimiter) -> None:
+    """Every call raises `StoreError` if the file cannot be used. Get one from `open_store`."""
+
+    def __init__(self, database: "_Database", limiter: anyio.CapacityLimiter) -> None:
         self._database = database
         self._limiter = limiter
 
@@ -83,7 +127,8 @@ class Store:
             db.execute("DELETE FROM turns WHERE session = ? AND position >= ?", [transcript.id, keep])
             _insert(db, transcript.id, keep, add)
 
-        await self._run(write, write=True)
+        erase = keep < len(transcript.turns) or transcript.system not in ("", system)
+        await self._run(write, write=True, erase=erase)
         transcript.replace_turns(keep=keep, add=add)
         transcript.system, transcript.window, transcript.revision = system, window, transcript.revision + 1
 
@@ -97,13 +142,15 @@ class Store:
             db.execute("DELETE FROM sessions WHERE name = ?", [name])
             return str(row[0])
 
-        return await self._run(write, write=True)
+        return await self._run(write, write=True, erase=True)
 
-    async def _run(self, work: Callable[[sqlite3.Connection], Result], *, write: bool = False) -> Result:
+    async def _run(
+        self, work: Callable[[sqlite3.Connection], Result], *, write: bool = False, erase: bool = False
+    ) -> Result:
         asked_at = time.monotonic()
 
         def in_transaction() -> Result:
-            with self._database.transaction(write=write, asked_at=asked_at) as db:
+            with self._database.transaction(write=write, erase=erase, asked_at=asked_at) as db:
                 return work(db)
 
         return await anyio.to_thread.run_sync(in_transaction, limiter=self._limiter)
@@ -111,7 +158,8 @@ class Store:
 
 @asynccontextmanager
 async def open_store(path: str | None) -> AsyncIterator[Store]:
-    database, limiter = Database(path), anyio.CapacityLimiter(1)
+    """Open the store at `path`, creating it if need be. Without a path it lives in memory."""
+    database, limiter = _Database(path), anyio.CapacityLimiter(1)
     try:
         await anyio.to_thread.run_sync(database.open, limiter=limiter)
         yield Store(database, limiter)
@@ -124,3 +172,159 @@ def _insert(db: sqlite3.Connection, session: str, position: int, turns: Sequence
     encoded = (msgspec.json.encode([as_dict(message) for message in turn]).decode() for turn in turns)
     rows = ((session, at, messages) for at, messages in enumerate(encoded, position))
     db.executemany("INSERT INTO turns (session, position, messages) VALUES (?, ?, ?)", rows)
+
+
+class _Database:
+    """The SQLite connection, and the care of its files. Every method blocks."""
+
+    _connection: sqlite3.Connection
+
+    def __init__(self, path: str | None) -> None:
+        self.name = path or "in memory"
+        self._path = Path(path).absolute() if path else None
+        self._lock = threading.Lock()
+        self._gave_up_at = -math.inf
+        self._opened_files: dict[Path, os.stat_result] = {}
+        self._erasure_is_overdue = False
+
+    def open(self) -> None:
+        with self._lock, self._explained():
+            if self._path:
+                self._prepare(self._path)
+            self._connection = connection = sqlite3.connect(
+                self._path or ":memory:", LOCK_PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            is_new = self._is_new()  # Before anything is written to a file that may not be ours.
+            self._execute_when_free("PRAGMA journal_mode = WAL", time.monotonic() + LOCK_PATIENCE_SECONDS)
+            for setting in ("synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
+                connection.execute(f"PRAGMA {setting}")
+            connection.execute("PRAGMA temp_store = MEMORY")  # So that no text is copied to temporary files.
+        with self.transaction(write=is_new):
+            for statement in _SCHEMA if self._is_new() else ():  # Another process may have come first.
+                connection.execute(statement)
+            if self._path:
+                journals = [Path(f"{self._path.resolve()}-{suffix}") for suffix in ("wal", "shm")]
+                self._opened_files = {file: file.stat() for file in (self._path, *journals)}
+
+    def close(self) -> None:
+        with self._lock:
+            if hasattr(self, "_connection"):
+                with suppress(StoreError, OSError):
+                    self._check_files()
+                    if self._erasure_is_overdue:
+                        self._erase()
+                self._connection.close()
+
+    @contextmanager
+    def transaction(
+        self, *, write: bool, erase: bool = False, asked_at: float = math.inf
+    ) -> Iterator[sqlite3.Connection]:
+        """With `erase`, what the transaction deletes is also wiped from the files."""
+        with self._lock, self._explained():
+            self._check_files()
+            with self._connection as connection:
+                # A call that was already queued when an earlier one timed out has waited long enough.
+                patience_seconds = 0 if asked_at < self._gave_up_at else LOCK_PATIENCE_SECONDS
+                connection.execute(f"PRAGMA busy_timeout = {int(patience_seconds * 1000)}")
+                try:
+                    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                except sqlite3.OperationalError:
+                    self._gave_up_at = time.monotonic() if patience_seconds else self._gave_up_at
+                    raise
+                changes = connection.total_changes
+                yield connection
+            self._check_files()
+            if self._erasure_is_overdue or (erase and self._path and connection.total_changes > changes):
+                self._erase()
+
+    def _erase(self) -> None:
+        """Remove the copies of deleted rows that `secure_delete` leaves.
+
+        The write-ahead log holds earlier versions of pages. Also, when SQLite rearranges a page, it
+        can leave a copy of a row in the page's unused space. Only rewriting the whole file removes
+        those, which would take too long for a large one.
+
+        The deletion has committed, so this never raises. After a failure, each later transaction tries
+        again without waiting, so that a reader that stays for long delays only one call.
+        """
+        until = time.monotonic() + (0 if self._erasure_is_overdue else ERASE_PATIENCE_SECONDS)
+        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        try:
+            self._execute_when_free(_EMPTY_LOG, until)  # First, or rewrites would pile up in a log in use.
+            if self._connection.execute(size).fetchone()[0] <= LARGEST_REWRITE_BYTES:
+                self._execute_when_free("VACUUM", until)
+                self._execute_when_free(_EMPTY_LOG, until)
+        except (sqlite3.Error, TimeoutError) as error:
+            if not self._erasure_is_overdue:
+                log.warning("deleted text is still in the store's files", store=self.name, cause=str(error))
+            self._erasure_is_overdue = True
+        else:
+            self._erasure_is_overdue = False
+
+    def _execute_when_free(self, statement: str, until: float) -> None:
+        """Retry a statement while another connection is in its way, and raise `TimeoutError` at `until`.
+
+        SQLite's own timeout is not enough for these. It is skipped where waiting could deadlock, and a
+        checkpoint keeps all other writers out for as long as it waits.
+        """
+        while True:
+            is_last_try = time.monotonic() >= until
+            self._connection.execute(f"PRAGMA busy_timeout = {0 if is_last_try else _RETRY_MILLISECONDS}")
+            try:
+                row = self._connection.execute(statement).fetchone()
+                if (
+                    statement != _EMPTY_LOG or not row[0]
+                ):  # A checkpoint says in its result if it was blocked.
+                    return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise
+            if is_last_try:
+                raise TimeoutError(_ADVICE[sqlite3.SQLITE_BUSY])
+            time.sleep(_RETRY_MILLISECONDS / 1000)
+
+    def _check_files(self) -> None:
+        """SQLite would go on writing to a file that it has open, where nobody will ever look."""
+        for file, opened in self._opened_files.items():
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if os.path.samestat(file.stat(), opened):
+                    continue
+            # The latest turns are only in the log. This moves them to the database, wherever that is now.
+            with suppress(sqlite3.Error, TimeoutError):
+                self._execute_when_free(_EMPTY_LOG, until=0)
+            raise StoreError(
+                f"cannot use the store {self.name}: {file.name} was deleted, moved or replaced while "
+                "it was open; put it back, or open the model again"
+            )
+
+    def _prepare(self, path: Path) -> None:
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # SQLite gives its journal files the permissions of this one.
+            os.close(os.open(path, os.O_CREAT, 0o600))
+        elif not path.is_file() or path.stat().st_size == 1:  # SQLite takes a file of one byte for empty.
+            raise StoreError(f"cannot use the store {self.name}: {_ADVICE[sqlite3.SQLITE_NOTADB]}")
+
+    def _is_new(self) -> bool:
+        application, version, tables = self._connection.execute(
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if (tables or application) and application != _APPLICATION_ID:
+            raise StoreError(
+                f"{self.name} is another program's database, not a session store; name another file"
+            )
+        if version > SCHEMA_VERSION:
+            raise StoreError(
+                f"the store {self.name} has schema version {version}, newer than the {SCHEMA_VERSION} "
+                "that this release reads; upgrade llama_actors"
+            )
+        return not tables
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            advice = _ADVICE.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, error)
+            raise StoreError(f"cannot use the store {self.name}: {advice}") from error

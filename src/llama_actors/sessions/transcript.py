@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import Any, NoReturn, TypeAlias
 
 import msgspec
@@ -33,16 +33,26 @@ class Transcript:
 
     @classmethod
     def of(cls, messages: Sequence[Message]) -> "Transcript":
-        """A turn begins where the user speaks after someone else."""
+        """Group messages into turns, when nothing records how they were sent.
+
+        A turn begins where the user speaks after someone else, but never between a call and its result.
+        """
         system = ""
         if messages and messages[0] == Message("system", messages[0].content):
             system, messages = messages[0].content, messages[1:]
-        turns: list[list[Message]] = []
-        for message in messages:
-            if not turns or (message.role == "user" and turns[-1][-1].role != "user"):
-                turns.append([])
-            turns[-1].append(message)
-        return cls(system, [tuple(turn) for turn in turns])
+        starts: list[int] = []
+        calls: dict[str, int] = {}  # The position of the latest call with each id.
+        last_reply = len(messages)
+        for position, message in enumerate(messages):
+            if not starts or (message.role == "user" and messages[position - 1].role != "user"):
+                starts.append(position)
+            elif message.role == "tool":
+                while starts[-1] > calls.get(message.tool_call_id or "", last_reply):
+                    starts.pop()
+            if message.role == "assistant":
+                last_reply = position
+                calls |= {call.id: position for call in message.tool_calls}
+        return cls(system, _split(messages, [*starts, len(messages)]))
 
     def messages(self, first_turn: int = 0) -> list[Message]:
         system = [Message("system", self.system)] if self.system else []
@@ -61,15 +71,22 @@ def _count(turns: Sequence[Turn]) -> int:
     return sum(map(len, turns))
 
 
+def _split(messages: Sequence[Message], boundaries: Sequence[int]) -> list[Turn]:
+    return [tuple(messages[start:end]) for start, end in pairwise(boundaries)]
+
+
 class _Export(msgspec.Struct):
     messages: list[dict[str, Any]]
     name: str | None = None
     version: int = _EXPORT_VERSION
+    turn_boundaries: list[int] = []
+    """The position in `messages` at which each turn begins, and then the number of messages."""
 
 
 def export_json(name: str, transcript: Transcript) -> str:
     messages = [as_dict(message) for message in transcript.messages()]
-    document = {"version": _EXPORT_VERSION, "name": name, "messages": messages}
+    boundaries = list(accumulate(map(len, transcript.turns), initial=1 if transcript.system else 0))
+    document = {"version": _EXPORT_VERSION, "name": name, "messages": messages, "turn_boundaries": boundaries}
     return json.dumps(document, ensure_ascii=False, indent=2)
 
 
@@ -87,7 +104,16 @@ def import_json(exported: str | bytes) -> tuple[str | None, Transcript]:
         raise ValueError(
             f"the exported session has version {export.version}; upgrade llama_actors to import it"
         )
-    return export.name, Transcript.of(as_messages(export.messages))
+    messages, boundaries = as_messages(export.messages), export.turn_boundaries
+    if boundaries[-1:] != [len(messages)]:  # There are none, or messages were added or removed since.
+        return export.name, Transcript.of(messages)
+    opening = Transcript.of(messages[: boundaries[0]])
+    if boundaries[0] < 0 or opening.turns or any(start >= end for start, end in pairwise(boundaries)):
+        raise ValueError(
+            "the exported session's turn_boundaries must rise, with only a system prompt before the first; "
+            "correct them, or remove that key"
+        )
+    return export.name, Transcript(opening.system, _split(messages, boundaries))
 
 
 def _refuse(constant: str) -> NoReturn:
