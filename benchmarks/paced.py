@@ -6,8 +6,7 @@ from collections.abc import Callable
 from llama_actors.engine.host import ModelHost
 from llama_actors.engine.protocol import Event
 from llama_actors.llama.backend import ModelHostSpec
-from llama_actors.testing.backend import ScriptedWeights
-from llama_actors.testing.faults import Faults
+from llama_actors.testing.backend import Faults, ScriptedWeights
 
 REPLY_TOKENS = 500
 

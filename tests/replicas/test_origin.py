@@ -8,7 +8,7 @@ import pytest
 from llama_actors import LoadError
 from llama_actors.hosting.files import Origin
 from llama_actors.sources import resolve
-from tests.models.checkpoints import save_llama
+from tests.sources.checkpoints import save_llama
 
 
 def test_a_node_without_the_applications_file_makes_its_own_from_the_source(tmp_path, monkeypatch):

@@ -252,6 +252,7 @@ class _Database:
         try:
             self._execute_when_free(_EMPTY_LOG, until)  # First, or rewrites would pile up in a log in use.
             if self._connection.execute(size).fetchone()[0] <= LARGEST_REWRITE_BYTES:
+                until = time.monotonic() + ERASE_PATIENCE_SECONDS  # No long reader is in the way any more.
                 self._execute_when_free("VACUUM", until)
                 self._execute_when_free(_EMPTY_LOG, until)
         except (sqlite3.Error, TimeoutError) as error:

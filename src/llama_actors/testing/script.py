@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from llama_actors.hosting.replicas import STAND_INS
 from llama_actors.messages import Message, ToolCall
-from llama_actors.testing.faults import Faults
+from llama_actors.testing.backend import Faults
 from llama_actors.testing.stage import Stage
 from llama_actors.testing.vocabulary import Prompt, write_gguf
 from llama_actors.validation import absolute, checked_text, converted

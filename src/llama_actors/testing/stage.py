@@ -13,8 +13,7 @@ from llama_actors.hosting.link import ThreadLink
 from llama_actors.hosting.options import Isolation
 from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.messages import Message
-from llama_actors.testing.backend import ScriptedWeights
-from llama_actors.testing.faults import Faults
+from llama_actors.testing.backend import Faults, ScriptedWeights
 from llama_actors.testing.vocabulary import Prompt, decode, spell
 
 

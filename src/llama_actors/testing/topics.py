@@ -24,8 +24,18 @@ _OTHER_WORDS_WEIGHT = 1e-6
 class Topics(os.PathLike[str]):
     """A source for `open_embedder` or `EmbedderSpec`. Texts are as alike as the topics that they mention.
 
-    Each topic is a string of the words that stand for it, such as `"bike bicycle"`.
     `str(topics)` is the path of a real GGUF file, which lasts for as long as the object is referred to.
+
+    Args:
+        topics: For each topic, the words that stand for it, in ASCII letters and digits.
+        dimensions: The length of a vector. Each topic takes two, and so do all other words together.
+
+    Raises:
+        ValueError: A word is in two topics or has other characters, or there are too many topics.
+
+    Example:
+        async with open_embedder(Topics(["bike bicycle", "rain"])) as embedder:
+            bike, bicycle, rain = await embedder.embed(["my bike", "a bicycle", "more rain"])
     """
 
     def __init__(self, topics: Iterable[str], *, dimensions: int = 384) -> None:

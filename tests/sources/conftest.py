@@ -1,7 +1,7 @@
 import pytest
 
-from tests.models.checkpoints import save_bert, save_llama
-from tests.models.hub_stand_in import Hub
+from tests.sources.checkpoints import save_bert, save_llama
+from tests.sources.hub_stand_in import Hub
 
 
 @pytest.fixture

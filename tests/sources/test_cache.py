@@ -12,7 +12,7 @@ import pytest
 from llama_actors.errors import LoadError
 from llama_actors.sources import cache as cache_module
 from llama_actors.sources import resolve
-from tests.models.checkpoints import Contents, edit
+from tests.sources.checkpoints import Contents, edit
 
 PAUSING_CONVERSION = """
 import sys

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from llama_actors.sources import resolve
 from llama_actors.sources.conversion import weights as weights_module
-from tests.models.checkpoints import (
+from tests.sources.checkpoints import (
     BYTE_LEVEL,
     TEMPLATE,
     Contents,

@@ -5,7 +5,7 @@ import pytest
 
 from llama_actors.errors import LoadError
 from llama_actors.sources import check_gguf, resolve
-from tests.models.checkpoints import EMPTY_GGUF
+from tests.sources.checkpoints import EMPTY_GGUF
 
 
 def save(folder, *names):

@@ -6,7 +6,7 @@ import pytest
 from llama_actors.errors import LoadError
 from llama_actors.progress import Progress
 from llama_actors.sources import resolve
-from tests.models.checkpoints import EMPTY_GGUF, Contents, edit, save_llama
+from tests.sources.checkpoints import EMPTY_GGUF, Contents, edit, save_llama
 
 PARTS = {f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf": EMPTY_GGUF + bytes(1000 * part) for part in (1, 2)}
 FILES = {"m-Q4_K_M.gguf": EMPTY_GGUF, "mmproj-Q8_0.gguf": EMPTY_GGUF, "README.md": b"#", **PARTS}

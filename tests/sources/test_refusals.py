@@ -3,7 +3,7 @@ import pytest
 
 from llama_actors.errors import LoadError
 from llama_actors.sources import resolve
-from tests.models.checkpoints import BYTE_LEVEL, edit, edit_weights, framing, save_modules
+from tests.sources.checkpoints import BYTE_LEVEL, edit, edit_weights, framing, save_modules
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
