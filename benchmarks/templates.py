@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llama_actors.chat.formats import Format, choose_format
+from llama_actors.chat.formats.format import Format, choose_format
 from llama_actors.chat.template import ChatTemplate
 from llama_actors.messages import Message, ToolCall, as_dict
 from llama_actors.replies import Reasoning

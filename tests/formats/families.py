@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from itertools import groupby
 from typing import Any
 
-from llama_actors.chat.formats import choose_format
+from llama_actors.chat.formats.format import choose_format
 from llama_actors.chat.template import ChatTemplate
 from llama_actors.messages import Message, ToolCall, as_dict
 

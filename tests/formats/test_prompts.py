@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from llama_actors.chat.formats import choose_format
+from llama_actors.chat.formats.format import choose_format
 from llama_actors.messages import Message, ToolCall, as_dict
 from tests.formats.families import QUESTION, TEMPLATES, TOOLS, family
 

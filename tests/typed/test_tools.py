@@ -9,7 +9,7 @@ import anyio
 import pydantic
 import pytest
 
-from llama_actors.chat import functions
+from llama_actors.chat import tools as functions
 from llama_actors.chat.tools import parse_tools
 from llama_actors.errors import ToolError
 from llama_actors.messages import Message, ToolCall
@@ -75,6 +75,32 @@ def test_a_schema_comes_from_the_signature_and_docstring(function):
     toolbox = parse_tools([function])
     assert toolbox.schemas == [{"type": "function", "function": described}]
     assert toolbox.runs
+
+
+def test_what_a_docstring_says_beside_its_sections_reaches_the_model():
+    def refund(order: int, *, reason: str):
+        """Pay back.
+
+        Args:
+            order: Its number.
+
+        Keyword Args:
+            reason: Why.
+
+        Raises:
+            ToolError: If it is unknown.
+
+        Ask first.
+        :: Never twice.
+
+        Example:
+            refund(7)
+        """
+
+    described = parse_tools([refund]).schemas[0]["function"]
+    assert described["description"] == "Pay back.\n\nAsk first.\n:: Never twice.\n\nExample:\n    refund(7)"
+    notes = [field["description"] for field in described["parameters"]["properties"].values()]
+    assert notes == ["Its number.", "Why."]
 
 
 def test_flat_and_nested_schemas_are_the_same_and_are_not_run():

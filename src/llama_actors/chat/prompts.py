@@ -15,7 +15,7 @@ from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.messages import Message, as_dict
 
 if TYPE_CHECKING:
-    from llama_actors.chat.formats import Format
+    from llama_actors.chat.formats.format import Format
     from llama_actors.chat.template import ChatTemplate
 
 MOST_CHARACTERS = 1 << 23
@@ -90,7 +90,7 @@ class Prompts:
 
     @cached_property
     def format(self) -> "Format":
-        from llama_actors.chat.formats import choose_format
+        from llama_actors.chat.formats.format import choose_format
 
         return choose_format(self.source)
 

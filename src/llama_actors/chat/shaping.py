@@ -16,12 +16,13 @@ from llama_actors.constraints.constraint import (
     json_grammar,
     parse_constraint,
 )
-from llama_actors.constraints.lark import lark_string
+from llama_actors.constraints.grammars import lark_string
 from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.validation import checked_text
 
 if TYPE_CHECKING:
-    from llama_actors.chat.formats import Format, Parser
+    from llama_actors.chat.formats.format import Format
+    from llama_actors.chat.formats.reader import Parser
 
 UNCHECKED_OPTIONS = frozenset({*CONSTRAINT_OPTIONS, "tools"})
 """These have parsers of their own, with better messages."""

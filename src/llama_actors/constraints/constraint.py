@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
-from llama_actors.constraints.gbnf import gbnf_to_lark, is_gbnf
-from llama_actors.constraints.keywords import MAX_REGEX_SIZE
-from llama_actors.constraints.lark import MAX_GRAMMAR_SIZE, lark_string, strict_lark
-from llama_actors.constraints.schemas import MAX_SIZE, plain_copy, strict_schema
+from llama_actors.constraints.grammars import (
+    MAX_GRAMMAR_SIZE,
+    lark_string,
+    strict_lark,
+)
+from llama_actors.constraints.schemas import MAX_REGEX_SIZE, MAX_SIZE, plain_copy, strict_schema
 from llama_actors.constraints.shapes import cached_if_hashable, shape_of
 from llama_actors.errors import InvalidConstraint, InvalidOutput
 from llama_actors.validation import checked_text
@@ -132,7 +134,7 @@ def _from_regex(regex: str) -> Constraint:
 
 @lru_cache(_CACHE_SIZE)
 def _from_grammar(grammar: str) -> Constraint:
-    return _from_lark(strict_lark(gbnf_to_lark(grammar) if is_gbnf(grammar) else grammar))
+    return _from_lark(strict_lark(grammar))
 
 
 @lru_cache(_CACHE_SIZE)

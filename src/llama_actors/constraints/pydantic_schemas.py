@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from llama_actors.constraints.msgspec_schemas import mapping_schema
+from llama_actors.constraints.schemas import mapping_schema
 
 
 class ClosedSchemas(GenerateJsonSchema):

@@ -4,12 +4,13 @@ Left to itself llguidance takes options from the schema, reads keywords by the d
 names, and recurses without bound. So it is shown only what is written here, keyword by keyword.
 """
 
+import difflib
+import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-from llama_actors.constraints import keywords
-from llama_actors.constraints.keywords import expect, refusal
 from llama_actors.errors import InvalidConstraint
 
 MAX_SIZE = 1_000_000
@@ -18,6 +19,9 @@ MAX_DEPTH = 100
 """Objects and arrays inside one another, in a schema as it is written."""
 MAX_REFERENCE_DEPTH = 500
 """Levels in the longest chain that a schema's `$ref`s could make."""
+MAX_REGEX_SIZE = 10_000
+MAX_PROPERTIES = 1_000
+MAX_ITEMS = 10_000
 
 _OPTIONS = {
     "item_separator": ", ",
@@ -25,6 +29,38 @@ _OPTIONS = {
     "whitespace_flexible": False,
     # No \u escapes: with them, an extra key could spell a declared one and replace its value.
     "json_allowed_escapes": 'nrbtf"\\',
+}
+
+_ONE_SCHEMA = {"items", "additionalProperties"}
+_SCHEMA_LISTS = {"prefixItems", "allOf", "anyOf", "oneOf"}
+_SCHEMA_MAPS = {"properties", "patternProperties"}
+_BOUNDS = {"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"}
+_COUNTS = {"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"}
+_COMBINERS = {"const", "enum", "allOf", "anyOf", "oneOf", "$ref"}
+_ENFORCED = {"type", "required", "pattern", "format", "multipleOf"}.union(
+    _ONE_SCHEMA, _SCHEMA_LISTS, _SCHEMA_MAPS, _BOUNDS, _COUNTS, _COMBINERS
+)
+_UNENFORCED = {
+    *("not", "if", "then", "else", "contains", "uniqueItems", "propertyNames", "dependencies"),
+    *("dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
+    *("$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy", "x-guidance"),
+}
+_SPELLINGS = {keyword.lower(): keyword for keyword in _ENFORCED | _UNENFORCED}
+
+INTEGER = "-?(0|[1-9][0-9]*)"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_DATE = f"({_YEAR}-((0[13-9]|1[0-2])-..|02-([01].|2[0-8]))|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
+# llguidance's own formats allow the year 0, 29 February in any year, and a leap second in any minute.
+_FORMATS: dict[str, dict[str, Any]] = {
+    "date": {"format": "date", "pattern": f"^{_DATE}"},
+    "time": {"format": "time", "pattern": "^..:..:[0-5]"},
+    "date-time": {"format": "date-time", "pattern": f"^{_DATE}T..:..:[0-5]"},
+    **{name: {"format": name} for name in ("duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")},
+    "int32": {"minimum": -(2**31), "maximum": 2**31 - 1},
+    "int64": {"minimum": 1 - 10**18, "maximum": 10**18 - 1},
+    "float": {},
+    "double": {},
 }
 
 
@@ -73,6 +109,19 @@ def follow_pointer(pointer: str, root: Any) -> list[Any]:
     return path
 
 
+def mapping_schema(key: dict[str, Any], value: dict[str, Any]) -> dict[str, Any]:
+    """The schema of a dict whose keys and values have these schemas."""
+    if key in ({}, {"type": "string"}):
+        return {"type": "object", "additionalProperties": value}
+    if "enum" in key:
+        keys = {"properties": dict.fromkeys(map(str, key["enum"]), value)}
+    elif key == {"type": "integer"}:
+        keys = {"patternProperties": {f"^{INTEGER}$": value}}
+    else:
+        raise TypeError("a dict's keys must be plain str or int, an enum or a Literal")
+    return {"type": "object", **keys, "additionalProperties": False}
+
+
 class _Rewriter:
     def __init__(self, root: Any) -> None:
         self._root = root
@@ -89,7 +138,7 @@ class _Rewriter:
             # A chain passes through each definition at most once, whichever order it takes.
             chain += self._deepest_reference
             if chain > MAX_REFERENCE_DEPTH:
-                raise refusal("$ref", "#", f"references nest past the limit of {MAX_REFERENCE_DEPTH} levels")
+                raise _refusal("$ref", "#", f"references nest past the limit of {MAX_REFERENCE_DEPTH} levels")
             self._deepest_reference = 0
             pointer = self._pending.pop()
             target, rebased = self._find(pointer)
@@ -108,33 +157,33 @@ class _Rewriter:
 
         result: dict[str, Any] = {}
         for keyword, value in _modernized(schema).items():
-            if keyword not in keywords.ENFORCED:
-                keywords.check_annotation(keyword, value, where)
+            if keyword not in _ENFORCED:
+                _check_annotation(keyword, value, where)
             elif keyword == "$ref":
                 self._deepest_reference = max(self._deepest_reference, depth)
                 result[keyword] = self._refer(value, where, rebased=rebased)
-            elif keyword in keywords.ONE_SCHEMA:
+            elif keyword in _ONE_SCHEMA:
                 result[keyword] = inner(value, keyword)
-            elif keyword in keywords.SCHEMA_LISTS:
-                items = enumerate(expect(list, keyword, value, where))
+            elif keyword in _SCHEMA_LISTS:
+                items = enumerate(_expect(list, keyword, value, where))
                 result[keyword] = [inner(item, f"{keyword}/{index}") for index, item in items]
-            elif keyword in keywords.SCHEMA_MAPS:
-                named = expect(dict, keyword, value, where).items()
+            elif keyword in _SCHEMA_MAPS:
+                named = _expect(dict, keyword, value, where).items()
                 result[keyword] = {name: inner(item, f"{keyword}/{name}") for name, item in named}
             else:
-                result[keyword] = keywords.enforceable(keyword, value, schema, where)
+                result[keyword] = _enforceable(keyword, value, schema, where)
         if "format" in result:
-            result.setdefault("allOf", []).append(keywords.FORMATS[result.pop("format")])
+            result.setdefault("allOf", []).append(_FORMATS[result.pop("format")])
         # llguidance reads the keywords on each side of a combiner apart, though some depend on others.
-        return dict(sorted(result.items(), key=lambda item: item[0] in keywords.COMBINERS))
+        return dict(sorted(result.items(), key=lambda item: item[0] in _COMBINERS))
 
     def _refer(self, reference: Any, where: str, *, rebased: bool) -> str:
-        base, _, fragment = expect(str, "$ref", reference, where).partition("#")
+        base, _, fragment = _expect(str, "$ref", reference, where).partition("#")
         own_base = str(self._root.get(self._id_keyword, "")).partition("#")[0]
         if base not in ("", own_base) or fragment[:1] not in ("", "/"):
-            raise refusal("$ref", where, f"{reference!r} is not a pointer into this schema, like #/$defs/a")
+            raise _refusal("$ref", where, f"{reference!r} is not a pointer into this schema, like #/$defs/a")
         if rebased:
-            raise refusal("$ref", where, f"it is inside a subschema with its own {self._id_keyword!r}")
+            raise _refusal("$ref", where, f"it is inside a subschema with its own {self._id_keyword!r}")
         pointer = f"#{unquote(fragment)}"
         if pointer not in self._names:
             self._names[pointer] = str(len(self._names))
@@ -160,3 +209,67 @@ def _modernized(schema: dict[str, Any]) -> dict[str, Any]:
     if isinstance(modern.get("items"), list) and "prefixItems" not in modern:
         modern["prefixItems"], modern["items"] = modern["items"], rest
     return modern
+
+
+def _check_annotation(keyword: str, value: Any, where: str) -> None:
+    """JSON Schema gives an unknown keyword no meaning, but its author may have: refuse what looks meant."""
+    if keyword == "uniqueItems" and value is False:
+        return
+    if keyword in _UNENFORCED or keyword.startswith(("min", "max")):
+        raise _refusal(keyword, where, "it is not supported")
+    if keyword.startswith(("x-", "_", "@")):
+        return
+    if meant := _lookalike(keyword[:40].lower()):
+        raise _refusal(keyword, where, f"did you mean {meant!r}?")
+
+
+def _enforceable(keyword: str, value: Any, schema: dict[str, Any], where: str) -> Any:
+    if keyword == "required":
+        _expect(list, keyword, value, where)
+    elif keyword == "format" and _expect(str, keyword, value, where) not in _FORMATS:
+        raise _refusal(keyword, where, f"{value!r} is not one of {', '.join(_FORMATS)}")
+    elif keyword == "pattern" and len(_expect(str, keyword, value, where)) > MAX_REGEX_SIZE:
+        raise _refusal(keyword, where, f"it is larger than the limit of {MAX_REGEX_SIZE:,} characters")
+    elif keyword in ("const", "enum"):
+        _check_literal(keyword, value, where)
+    elif keyword in _BOUNDS and isinstance(value, int) and float(value) != value:
+        # llguidance holds numbers as doubles, so round towards the inside of the range.
+        return math.nextafter(value, math.inf if keyword.lower().endswith("minimum") else -math.inf)
+    elif keyword in _COUNTS:
+        if not isinstance(value, int | float) or not 0 <= value < 2**32 - 1 or value != int(value):
+            raise _refusal(keyword, where, "it must be a whole number, from 0 to about 4 billion")
+        if keyword.endswith(("Items", "Properties")) and value > MAX_ITEMS:
+            raise _refusal(keyword, where, f"the limit is {MAX_ITEMS:,}")
+        required = _expect(list, "required", schema.get("required", []), where)
+        if keyword == "minProperties" and value > len(set(map(str, required))) + 1:
+            raise _refusal(keyword, where, "a grammar cannot keep the keys that it counts distinct")
+        return int(value)
+    return value
+
+
+@lru_cache(256)
+def _lookalike(keyword: str) -> str | None:
+    guesses = difflib.get_close_matches(keyword, _SPELLINGS, n=1, cutoff=0.85)
+    return _SPELLINGS[guesses[0]] if guesses else None
+
+
+def _check_literal(keyword: str, value: Any, where: str) -> None:
+    if isinstance(value, dict):
+        value = list(_expect(dict, keyword, value, where).values())
+    if isinstance(value, list):
+        for item in value:
+            _check_literal(keyword, item, where)
+    elif isinstance(value, int | float) and abs(value) > 2**53:
+        raise _refusal(keyword, where, f"{value} is beyond 2**53, where numbers stop being exact")
+
+
+def _expect(kind: type, keyword: str, value: Any, where: str) -> Any:
+    if not isinstance(value, kind):
+        raise _refusal(keyword, where, f"it must be a {kind.__name__}, not {type(value).__name__}")
+    if isinstance(value, dict | list) and len(value) > MAX_PROPERTIES:
+        raise _refusal(keyword, where, f"it has more than the limit of {MAX_PROPERTIES:,} entries")
+    return value
+
+
+def _refusal(keyword: str, where: str, reason: str) -> InvalidConstraint:
+    return InvalidConstraint(f"cannot enforce {keyword!r} at {where}: {reason}")

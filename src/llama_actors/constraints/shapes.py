@@ -8,11 +8,14 @@ from functools import lru_cache, wraps
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints, is_typeddict
 
 import msgspec
+from msgspec import inspect as types
 
-from llama_actors.constraints.msgspec_schemas import schema_of
+from llama_actors.constraints.schemas import INTEGER, MAX_SIZE, mapping_schema
 from llama_actors.errors import InvalidConstraint
 
 _CACHE_SIZE = 512
+_CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?"
+_DAY = "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
@@ -30,7 +33,7 @@ def shape_of(kind: Any) -> Shape:
     try:
         if "pydantic" in sys.modules and _uses_pydantic(kind, set()):
             return _pydantic_shape(kind)
-        return Shape(schema_of(kind), msgspec.json.Decoder(kind).decode)
+        return Shape(_Describer().document(types.type_info(kind)), msgspec.json.Decoder(kind).decode)
     except RecursionError:
         raise InvalidConstraint("the type is nested too deeply") from None
     except (TypeError, NameError, RuntimeError) as error:
@@ -75,3 +78,119 @@ def _pydantic_shape(kind: Any) -> Shape:
 
     adapter = TypeAdapter(kind)
     return Shape(adapter.json_schema(schema_generator=ClosedSchemas), adapter.validate_json)
+
+
+class _Describer:
+    """msgspec's own schemas leave dates and keys unconstrained, and put every class behind a `$ref`."""
+
+    def __init__(self) -> None:
+        self._open: set[int] = set()
+        self._names: dict[int, str] = {}
+        self._definitions: dict[str, Any] = {}
+        self._room = MAX_SIZE // 20
+
+    def document(self, kind: types.Type) -> dict[str, Any]:
+        schema = self._describe(kind)
+        return schema | _present({"$defs": self._definitions or None})
+
+    def _describe(self, kind: types.Type) -> dict[str, Any]:
+        self._room -= 1
+        if self._room < 0:
+            raise InvalidConstraint(f"the type's schema is larger than the limit of {MAX_SIZE:,} characters")
+        match kind:
+            case types.Metadata():
+                return self._describe(kind.type) | (kind.extra_json_schema or {})
+            case types.UnionType():
+                return {"anyOf": [self._describe(option) for option in kind.types]}
+            case types.CollectionType():
+                counts = {"minItems": kind.min_length, "maxItems": kind.max_length}
+                return {"type": "array", "items": self._describe(kind.item_type)} | _present(counts)
+            case types.TupleType():
+                return _tuple([self._describe(item) for item in kind.item_types])
+            case types.DictType():
+                counts = {"minProperties": kind.min_length, "maxProperties": kind.max_length}
+                key, value = self._describe(kind.key_type), self._describe(kind.value_type)
+                return mapping_schema(key, value) | _present(counts)
+            case types.StructType() | types.DataclassType() | types.TypedDictType() | types.NamedTupleType():
+                return self._record(kind)
+        return _scalar(kind)
+
+    def _record(self, kind: Any) -> dict[str, Any]:
+        if id(kind) in self._open:
+            name = self._names.setdefault(id(kind), f"Record{len(self._names) + 1}")
+            return {"$ref": f"#/$defs/{name}"}
+        self._open.add(id(kind))
+        tag = {kind.tag_field: _choice([kind.tag])} if getattr(kind, "tag_field", None) else {}
+        fields = tag | {field.encode_name: self._describe(field.type) for field in kind.fields}
+        self._open.remove(id(kind))
+
+        if isinstance(kind, types.NamedTupleType) or getattr(kind, "array_like", False):
+            schema = _tuple(list(fields.values()))
+        else:
+            required = [*tag, *(field.encode_name for field in kind.fields if field.required)]
+            schema = {
+                "type": "object",
+                "properties": fields,
+                "required": required,
+                "additionalProperties": False,
+            }
+        if id(kind) in self._names:
+            self._definitions[self._names[id(kind)]] = schema
+        return schema
+
+
+def _scalar(kind: types.Type) -> dict[str, Any]:
+    match kind:
+        case types.AnyType() | types.RawType():
+            return {}
+        case types.NoneType():
+            return {"type": "null"}
+        case types.BoolType():
+            return {"type": "boolean"}
+        case types.IntType() | types.FloatType():
+            name = "integer" if isinstance(kind, types.IntType) else "number"
+            lower = {"minimum": kind.ge, "exclusiveMinimum": kind.gt}
+            upper = {"maximum": kind.le, "exclusiveMaximum": kind.lt}
+            return _present({"type": name, **lower, **upper, "multipleOf": kind.multiple_of})
+        case types.StrType():
+            lengths = {"minLength": kind.min_length, "maxLength": kind.max_length}
+            return _present({"type": "string", **lengths, "pattern": kind.pattern})
+        case types.EnumType():
+            return _choice([member.value for member in kind.cls])
+        case types.LiteralType():
+            return _choice(list(kind.values))
+        case types.DateTimeType(tz=False):
+            return {"type": "string", "pattern": f"^{_DAY}T{_CLOCK}$"}
+        case types.TimeType(tz=False):
+            return {"type": "string", "pattern": f"^{_CLOCK}$"}
+        case types.DecimalType():
+            return {"type": "string", "pattern": rf"^{INTEGER}(\.[0-9]+)?$"}
+        case types.TimeDeltaType():
+            return {"type": "string", "format": "duration", "pattern": "^P([0-9]+D)?(T.*)?$"}
+        case types.DateTimeType():
+            return {"type": "string", "format": "date-time"}
+        case types.DateType():
+            return {"type": "string", "format": "date"}
+        case types.TimeType():
+            return {"type": "string", "format": "time"}
+        case types.UUIDType():
+            return {"type": "string", "format": "uuid"}
+    name = (
+        repr(kind.cls)
+        if isinstance(kind, types.CustomType)
+        else type(kind).__name__.removesuffix("Type").lower()
+    )
+    raise TypeError(f"{name} is not supported")
+
+
+def _choice(values: list[Any]) -> dict[str, Any]:
+    names = {{str: "string", int: "integer"}.get(type(value)) for value in values}
+    return _present({"type": names.pop() if len(names) == 1 else None, "enum": values})
+
+
+def _tuple(items: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"type": "array", "prefixItems": items, "minItems": len(items), "maxItems": len(items)}
+
+
+def _present(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {keyword: value for keyword, value in keywords.items() if value is not None}

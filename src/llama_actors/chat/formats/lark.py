@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from llama_actors.constraints.lark import lark_string
+from llama_actors.constraints.grammars import lark_string
 
 _ANYTHING = "/(?s:.*)/"
 
