@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 import subprocess
@@ -12,7 +13,8 @@ import pytest
 from llama_actors.errors import LoadError
 from llama_actors.sources import cache as cache_module
 from llama_actors.sources import resolve
-from tests.sources.checkpoints import Contents, edit
+from llama_actors.sources.checkpoint import CONVERSION_TYPES
+from tests.sources.checkpoints import Contents, edit, save_bert, save_llama, save_modules
 
 PAUSING_CONVERSION = """
 import sys
@@ -72,13 +74,28 @@ def test_new_settings_give_a_new_file(llama):
     assert resolve(llama) != first
 
 
-def test_a_changed_converter_gives_a_new_file(llama, tmp_path, monkeypatch):
+def test_only_a_new_converter_version_gives_a_new_file(llama, tmp_path, monkeypatch):
     first = resolve(llama)
     package = shutil.copytree(Path(cache_module.__file__).parent, tmp_path / "package")
     monkeypatch.setattr(cache_module, "__file__", str(package / "cache.py"))
-    assert resolve(llama) == first
     (package / "conversion" / "llama.py").write_text("")
+    assert resolve(llama) == first
+    monkeypatch.setattr(cache_module, "CONVERTER_VERSION", cache_module.CONVERTER_VERSION + 1)
     assert resolve(llama) != first
+
+
+def test_the_converter_version_is_raised_when_its_output_changes(llama, bert, tmp_path):
+    """Add an entry for the new version. Never change the digest of one that was released."""
+    digests = {2: "8fbb495a716ca42a"}
+    folders = [llama, bert, save_bert(tmp_path / "ranker", classifier=True), save_llama(tmp_path / "tuned")]
+    save_modules(bert, "Pooling", "Normalize", pooling_mode="cls")
+    edit(bert / "sentence_bert_config.json", max_seq_length=32)
+    rope = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 32}
+    edit(folders[-1] / "config.json", rope_scaling={"rope_type": "llama3", **rope})
+    edit(folders[-1] / "generation_config.json", eos_token_id=[1, 2], temperature=0.5, top_k=5, top_p=0.9)
+    outputs = (resolve(folder, quantization=kind) for folder in folders for kind in (None, *CONVERSION_TYPES))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in outputs)).hexdigest()[:16]
+    assert digest == digests[cache_module.CONVERTER_VERSION], "raise CONVERTER_VERSION in sources/cache.py"
 
 
 def test_a_checkpoint_that_changes_meanwhile_is_not_cached(llama, cache):

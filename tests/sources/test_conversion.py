@@ -5,7 +5,7 @@ from gguf import PoolingType, TokenType
 from safetensors.numpy import load_file, save_file
 
 from llama_actors.sources import resolve
-from llama_actors.sources.conversion import weights as weights_module
+from llama_actors.sources.conversion import plan
 from tests.sources.checkpoints import (
     BYTE_LEVEL,
     TEMPLATE,
@@ -57,7 +57,7 @@ def test_vanishing_weights_quantize_to_zero(llama):
 
 
 def test_rotary_halves_are_interleaved_in_each_head_across_chunks(llama, monkeypatch):
-    monkeypatch.setattr(weights_module, "_CHUNK_VALUES", 100)
+    monkeypatch.setattr(plan, "_CHUNK_VALUES", 100)
     rows = np.arange(16).repeat(32).reshape(16, 32).astype(ml_dtypes.bfloat16)
     edit_weights(llama, {f"model.layers.0.self_attn.{name}_proj.weight": rows for name in "kv"})
     tensors = convert(llama, "F32").tensors

@@ -8,7 +8,7 @@ import typer
 from llama_actors.cli import sessions
 from llama_actors.cli.chat import chat
 from llama_actors.cli.embed import embed
-from llama_actors.cli.models import doctor, info, pull
+from llama_actors.cli.models import doctor, info, prune, pull
 from llama_actors.cli.rpc_worker import rpc_worker
 from llama_actors.cli.run import run
 from llama_actors.cli.serve import serve
@@ -20,6 +20,7 @@ app.command()(chat)
 app.command()(run)
 app.command()(embed)
 app.command()(pull)
+app.command()(prune)
 app.command()(info)
 app.command()(doctor)
 app.add_typer(sessions.app, name="sessions")

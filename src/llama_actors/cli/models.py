@@ -1,4 +1,4 @@
-"""`llama-actors pull`, `info` and `doctor`. None of them loads weights."""
+"""`llama-actors pull`, `prune`, `info` and `doctor`. None of them loads weights."""
 
 import os
 import platform
@@ -19,6 +19,7 @@ from llama_actors.llama.rpc_client import dotted, protocol_version
 from llama_actors.llama.sizing import memory_bytes, usable_cores
 from llama_actors.llama.weights import load_vocabulary
 from llama_actors.sources import cache_root, resolve
+from llama_actors.sources.cache import stale_conversions
 from llama_actors.sources.files import part_names
 
 
@@ -28,6 +29,15 @@ def pull(
 ) -> None:
     """Download and convert a model now, and print the path of its GGUF file."""
     write(f"{_fetch(model, quantization)}\n")
+
+
+def prune(dry_run: Annotated[bool, Option("--dry-run", help="Only list them.")] = False) -> None:
+    """Delete the converted models that are out of date, and print each one's path and size."""
+    stale = stale_conversions()
+    write_table([(path, decimal(path.lstat().st_size)) for path in stale])
+    if not dry_run:
+        for path in stale:
+            path.unlink(missing_ok=True)
 
 
 def info(

@@ -12,7 +12,7 @@ from typer import Argument, Option, Typer
 from llama_actors import Message
 from llama_actors.cli import options
 from llama_actors.cli.terminal import write, write_table
-from llama_actors.engine.cache.disk import SnapshotFolder
+from llama_actors.engine.cache.disk import erase_snapshots
 from llama_actors.sessions.options import checked_name
 from llama_actors.sessions.store import Store, open_store
 from llama_actors.sessions.transcript import Transcript, export_json
@@ -63,14 +63,11 @@ def delete(
     """Erase a conversation, and the model state that was saved for it."""
     # The snapshots go first: once the transcript is gone, nothing says which of them were its own.
     identifier = _load(store, name).id
-    if (snapshots := (cache_dir or cache_root() / "snapshots").expanduser()).is_dir():
-        folder = SnapshotFolder(snapshots, sys.maxsize, lambda line: None)
-        folder.open()
-        folder.forget(identifier)
-        folder.close()
-    elif cache_dir:
+    snapshots = (cache_dir or cache_root() / "snapshots").expanduser()
+    if cache_dir and not snapshots.is_dir():
         raise ValueError(f"{cache_dir} is not a folder")
-    _use(store, lambda opened: opened.delete(name))
+    erase_snapshots(snapshots, identifier)
+    _use(store, lambda opened: opened.delete(name, identifier))
 
 
 def write_messages(messages: Iterable[Message]) -> None:

@@ -1,7 +1,7 @@
 """Converted models, each written once.
 
 A file is written as `.partial` under a lock, and renamed when whole. The system releases the lock
-of a process that dies, so a partial file whose lock is free is litter.
+of a process that dies, so a partial file whose lock is free has been abandoned.
 """
 
 import hashlib
@@ -15,10 +15,19 @@ import platformdirs
 
 from llama_actors.errors import LoadError
 from llama_actors.progress import Progress
-from llama_actors.sources.checkpoint import Checkpoint
+from llama_actors.sources.checkpoint import CONVERSION_TYPES, Checkpoint
 from llama_actors.sources.files import check_gguf
 
+CONVERTER_VERSION = 2
+"""Raise this when the converter's output changes, so that earlier files are made again."""
+
 HEARTBEAT_SECONDS = 0.1
+
+# Version 1 wrote only the name, the type and the last digest.
+_FILE_NAME = re.compile(
+    rf"(?P<model>.*-({'|'.join(CONVERSION_TYPES)}))(-(?P<origin>[0-9a-f]{{16}})-v(?P<version>\d+))?"
+    r"-[0-9a-f]{16}\.gguf"
+)
 
 
 def cache_root() -> Path:
@@ -32,7 +41,9 @@ def converted(checkpoint: Checkpoint, quantization: str | None, report: Callable
     conversion_type = checkpoint.conversion_type(quantization)
     fingerprint = checkpoint.fingerprint()
     label = re.sub(r"[^\w.-]+", "-", checkpoint.name, flags=re.ASCII)[-100:]
-    target = cache_root() / "models" / f"{label}-{conversion_type}-{_key(fingerprint)}.gguf"
+    origin = checkpoint.name if checkpoint.commit else str(checkpoint.folder.resolve())
+    name = f"{label}-{conversion_type}-{_digest(origin)}-v{CONVERTER_VERSION}-{_digest(fingerprint)}.gguf"
+    target = cache_root() / "models" / name
     for partial in target.parent.glob("*.partial"):
         remove_abandoned(partial, lock=_lock_for(partial))
     if _is_finished(target):
@@ -54,6 +65,23 @@ def converted(checkpoint: Checkpoint, quantization: str | None, report: Callable
     return target
 
 
+def stale_conversions() -> list[Path]:
+    """The files of an earlier converter, and those whose checkpoint has changed and been converted again.
+
+    A later converter's files belong to another installation that shares the cache, so they are left out.
+    """
+    stale: list[Path] = []
+    seen: set[tuple[str, ...]] = set()
+    files = (cache_root() / "models").glob("*.gguf")
+    for path in sorted(files, key=lambda path: path.lstat().st_mtime_ns, reverse=True):
+        if name := _FILE_NAME.fullmatch(path.name):
+            version, conversion = int(name["version"] or 1), name.group("model", "origin", "version")
+            if version < CONVERTER_VERSION or (version == CONVERTER_VERSION and conversion in seen):
+                stale.append(path)
+            seen.add(conversion)
+    return sorted(stale)
+
+
 def remove_abandoned(partial: Path, *, lock: Path) -> None:
     """Delete a partial file, unless its writer still holds `lock` or the cache is read-only."""
     from filelock import FileLock, Timeout
@@ -62,12 +90,8 @@ def remove_abandoned(partial: Path, *, lock: Path) -> None:
         partial.unlink()
 
 
-def _key(fingerprint: str) -> str:
-    # The converter's own code is part of the key, so there is no version number to forget.
-    digest = hashlib.sha256(fingerprint.encode())
-    for module in sorted(Path(__file__).with_name("conversion").glob("*.py")):
-        digest.update(module.read_bytes())
-    return digest.hexdigest()[:16]
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
 def _is_finished(target: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Tells the kinds of source apart, and sends each its way."""
+"""Decides whether a source is a file, a folder or a repository, and gets its GGUF file."""
 
 import difflib
 import os

@@ -1,8 +1,10 @@
 """Converts safetensors checkpoints to GGUF, without torch.
 
-Settings become a `Blueprint`: the metadata, and every tensor that such a model must have. The
+Settings become a `Plan`: the metadata, and every tensor that such a model must have. The
 weights are checked against it and then streamed. Whatever has no exact counterpart in llama.cpp
 is refused, because a model that is slightly wrong still loads and still talks.
+
+A change to what is written needs a new `CONVERTER_VERSION` in `sources/cache.py`.
 """
 
 from collections.abc import Callable
@@ -11,20 +13,16 @@ from pathlib import Path
 from llama_actors.progress import Progress
 from llama_actors.sources.checkpoint import Checkpoint
 from llama_actors.sources.conversion import bert, llama
-from llama_actors.sources.conversion.blueprint import Blueprint
-from llama_actors.sources.conversion.weights import locate, write
+from llama_actors.sources.conversion.plan import Plan, write
 
 
-def describe(checkpoint: Checkpoint) -> Blueprint:
+def describe(checkpoint: Checkpoint) -> Plan:
     """Read the settings, and refuse what cannot be converted. The weights need not be there yet."""
-    family = bert if checkpoint.model_type() == "bert" else llama
-    blueprint: Blueprint = family.describe(checkpoint)
-    return blueprint
+    return bert.describe(checkpoint) if checkpoint.model_type() == "bert" else llama.describe(checkpoint)
 
 
 def convert(
     checkpoint: Checkpoint, conversion_type: str, target: Path, report: Callable[[Progress], None]
 ) -> None:
     report(Progress("convert", 0, 0))
-    blueprint = describe(checkpoint)
-    write(blueprint, locate(checkpoint, blueprint), conversion_type, target, report)
+    write(checkpoint, describe(checkpoint), conversion_type, target, report)

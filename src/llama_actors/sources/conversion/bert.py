@@ -1,23 +1,32 @@
 """BERT encoders: embedding models, and cross-encoders with their classifier."""
 
+from typing import Any
+
 import gguf
 import msgspec
+from gguf import PoolingType
 
-from llama_actors.sources.checkpoint import Checkpoint
-from llama_actors.sources.conversion.blueprint import (
+from llama_actors.sources.checkpoint import Checkpoint, is_settings
+from llama_actors.sources.conversion.plan import (
     BaseConfig,
-    Blueprint,
+    Plan,
     Positive,
     Size,
     Tensor,
     layer,
     start_metadata,
 )
-from llama_actors.sources.conversion.pooling import SentenceConfig, add_pooling
 from llama_actors.sources.conversion.vocabulary import Vocabulary, steps, summary
 
 _ENCODERS = ("BertModel", "BertForMaskedLM", "BertForPreTraining")
 _CLASSIFIER = "BertForSequenceClassification"
+_MODES = {
+    "mean": PoolingType.MEAN,
+    "mean_tokens": PoolingType.MEAN,
+    "cls": PoolingType.CLS,
+    "cls_token": PoolingType.CLS,
+    "lasttoken": PoolingType.LAST,
+}
 
 
 class _Config(BaseConfig, kw_only=True):
@@ -41,24 +50,42 @@ class _Config(BaseConfig, kw_only=True):
         return [self.id2label.get(str(index), f"LABEL_{index}") for index in range(count)]
 
 
-def describe(checkpoint: Checkpoint) -> Blueprint:
+class _SentenceConfig(msgspec.Struct):
+    max_seq_length: Size | None = None
+    do_lower_case: bool = False
+
+
+class _Module(msgspec.Struct):
+    type: str
+    path: str = ""
+
+
+class _Prompts(msgspec.Struct):
+    prompts: dict[str, str | None] = {}
+    default_prompt_name: str | None = None
+
+
+def describe(checkpoint: Checkpoint) -> Plan:
     config = checkpoint.read("config.json", _Config)
     _check(checkpoint, config)
     writer = start_metadata("bert", checkpoint.name, config)
     writer.add_layer_norm_eps(config.layer_norm_eps)
     writer.add_token_type_count(config.type_vocab_size)
     writer.add_causal_attention(False)
-    add_pooling(writer, checkpoint, config.labels)
+    _add_pooling(writer, checkpoint, config.labels)
+    sentence_config = checkpoint.read("sentence_bert_config.json", _SentenceConfig, _SentenceConfig())
+    if sentence_config.max_seq_length:  # llama.cpp ignores this. It is for the code that feeds it.
+        writer.add_uint32("sentence_transformers.max_seq_length", sentence_config.max_seq_length)
     vocabulary = Vocabulary(checkpoint, config.vocab_size)
     # A cross-encoder tells the query from the document by segment embeddings, and llama.cpp gives
     # every token the first. So each token gets a twin with the second folded in, for documents.
     if paired := bool(config.labels) and config.type_vocab_size > 1:
         writer.add_uint32("llama_actors.second_segment_offset", config.vocab_size)
         vocabulary.size *= 2
-    _add_wordpiece(writer, vocabulary)
+    _add_wordpiece(writer, vocabulary, sentence_config)
     # "cls." is the pre-training head. The pooler matters only to a classifier.
     unused = r"embeddings\.(position|token_type)_ids|pooler\.dense\..*|cls\..*"
-    return Blueprint(writer, _tensors(config, paired), unused, rename=_modern_name)
+    return Plan(writer, _tensors(config, paired), unused, rename=_modern_name)
 
 
 def _check(checkpoint: Checkpoint, config: _Config) -> None:
@@ -114,7 +141,7 @@ def _tensors(config: _Config, paired: bool) -> dict[str, Tensor]:
     return tensors
 
 
-def _add_wordpiece(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
+def _add_wordpiece(writer: gguf.GGUFWriter, vocabulary: Vocabulary, sentence_config: _SentenceConfig) -> None:
     tokenizer, settings, checkpoint = vocabulary.tokenizer, vocabulary.settings, vocabulary.checkpoint
     model = tokenizer.model
     if model.continuing_subword_prefix != "##" or model.merges or model.unk_token not in vocabulary.ids:
@@ -133,7 +160,6 @@ def _add_wordpiece(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
     before, after = vocabulary.frame()
     if len(before) != 1 or len(after) != 1:
         raise checkpoint.refusal("tokenizer's post-processor, which does not add one [CLS] and one [SEP]")
-    sentence_config = checkpoint.read("sentence_bert_config.json", SentenceConfig, SentenceConfig())
 
     writer.add_tokenizer_model("bert")
     # WordPiece marks the pieces that continue a word, and llama.cpp those that begin one.
@@ -153,3 +179,45 @@ def _add_wordpiece(writer: gguf.GGUFWriter, vocabulary: Vocabulary) -> None:
 
 def _first(*choices: bool | None) -> bool:
     return next((bool(choice) for choice in choices if choice is not None), False)
+
+
+def _add_pooling(writer: gguf.GGUFWriter, checkpoint: Checkpoint, labels: list[str]) -> None:
+    """How the tokens' vectors become one result, as sentence-transformers configures it."""
+    modules = checkpoint.read("modules.json", list[_Module], [])
+    kinds = [module.type.rpartition(".")[2] for module in modules]
+    if modules and modules[0].path:
+        raise checkpoint.refusal(f"encoder in the subfolder {modules[0].path}")
+    match kinds:
+        case [] | ["Transformer"] if labels:
+            writer.add_pooling_type(PoolingType.RANK)
+            writer.add_classifier_output_labels(labels)
+        case []:  # sentence-transformers does the same with a bare encoder.
+            writer.add_pooling_type(PoolingType.MEAN)
+        case ["Transformer", "Pooling"] | ["Transformer", "Pooling", "Normalize"] if not labels:
+            writer.add_pooling_type(_mode(checkpoint, f"{modules[1].path}/config.json"))
+        case _:
+            raise checkpoint.refusal(f"sentence-transformers modules, {' + '.join(kinds)}")
+
+    prompts = checkpoint.read("config_sentence_transformers.json", _Prompts, _Prompts())
+    if prompts.prompts.get(prompts.default_prompt_name or ""):
+        raise checkpoint.refusal("default prompt, which goes before every text")
+
+    # llama.cpp ignores this. It is for the code that reads its vectors.
+    writer.add_bool("sentence_transformers.normalize", "Normalize" in kinds)
+
+
+def _mode(checkpoint: Checkpoint, name: str) -> PoolingType:
+    if not is_settings(name):
+        raise checkpoint.refusal(f"pooling settings in {name}")
+    config = checkpoint.read(name, dict[str, Any])
+    # Older versions save a flag for each mode, and newer ones a name or a list of names.
+    flagged = [
+        key.removeprefix("pooling_mode_") for key in config if key.startswith("pooling_mode_") and config[key]
+    ]
+    named = config.get("pooling_mode") or flagged
+    mode = " + ".join(map(str, named)) if isinstance(named, list) else str(named)
+    if mode not in _MODES:
+        raise checkpoint.refusal(f"pooling, {mode or 'none'} (mean, CLS and last-token convert)")
+    if not config.get("include_prompt", True):
+        raise checkpoint.refusal("pooling that leaves out the prompt")
+    return _MODES[mode]

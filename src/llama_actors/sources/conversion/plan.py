@@ -1,15 +1,17 @@
-"""Checks a checkpoint's tensors against a blueprint, and streams them into a GGUF file."""
+"""The plan of a GGUF file, and how a checkpoint's tensors are checked against it and written."""
 
 import math
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO, Literal
 
 import gguf
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import msgspec
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
@@ -18,45 +20,118 @@ from safetensors import SafetensorError, safe_open
 from llama_actors.errors import LoadError
 from llama_actors.progress import Progress
 from llama_actors.sources.checkpoint import Checkpoint
-from llama_actors.sources.conversion.blueprint import Blueprint, Tensor
 from llama_actors.sources.files import read_start
 
 # Bounds both the memory in use and the wait for a cancellation.
 _CHUNK_VALUES = 1 << 20
 
+Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
+
+
+class BaseConfig(msgspec.Struct, kw_only=True):
+    """What the config.json of every family has."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    max_position_embeddings: Size
+    architectures: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    """In the GGUF file."""
+    shape: tuple[int, ...]
+    precision: Literal["asked", "high", "full"] = "asked"
+    """"high" is at least 8 bits, and "full" is F32. Vectors are always F32."""
+    rotary_head_size: int | None = None
+    """Set if the rows are attention heads whose two rotary halves must be interleaved."""
+    optional: bool = False
+    segments: "Tensor | None" = None
+    """Set if a second copy of the rows follows, moved by the difference between this table's first two."""
+
+    @property
+    def written_shape(self) -> tuple[int, ...]:
+        return (2 * self.shape[0], *self.shape[1:]) if self.segments else self.shape
+
+
+@dataclass
+class Plan:
+    """What a GGUF file will hold, worked out from a checkpoint's settings alone."""
+
+    writer: gguf.GGUFWriter
+    """Holds the metadata."""
+    tensors: dict[str, Tensor]
+    """By their names in the checkpoint."""
+    unused: str
+    """A pattern for the tensors that a checkpoint may have and inference does not need."""
+    rename: Callable[[str], str] = str
+    """Maps other spellings of a name to the one in `tensors`."""
+    computed: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+
+
+def start_metadata(architecture: str, name: str, config: BaseConfig) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, architecture)
+    # llama.cpp changes how it tokenizes when it finds one of these in a model's name.
+    if not re.search("phi-?3|modern-bert", name, re.IGNORECASE):
+        writer.add_name(name.rpartition("/")[2].encode(errors="replace").decode())
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    return writer
+
+
+def layer(
+    source: str, target: str, shape: tuple[int, ...], *, bias: bool, rotary: int | None = None
+) -> dict[str, Tensor]:
+    """The weight of a projection or a norm, and its bias if it has one."""
+    shapes = {"weight": shape, "bias": shape[:1]} if bias else {"weight": shape}
+    return {
+        f"{source}.{part}": Tensor(f"{target}.{part}", part_shape, rotary_head_size=rotary)
+        for part, part_shape in shapes.items()
+    }
+
+
 Locations = dict[Tensor, tuple[Path, str]]
 
 
-def locate(checkpoint: Checkpoint, blueprint: Blueprint) -> Locations:
+def _locate(checkpoint: Checkpoint, plan: Plan) -> Locations:
     """Find each tensor's shard and name there. Every tensor must be accounted for, on both sides."""
     found: Locations = {}
     for shard in (checkpoint.folder / name for name in checkpoint.shard_names()):
         with _open(shard) as file:
             for stored_name in file.keys():  # noqa: SIM118  (not a mapping)
-                name = blueprint.rename(stored_name)
-                if tensor := blueprint.tensors.get(name):
+                name = plan.rename(stored_name)
+                if tensor := plan.tensors.get(name):
                     _check(checkpoint, stored_name, file.get_slice(stored_name), tensor)
                     found[tensor] = shard, stored_name
-                elif not re.fullmatch(blueprint.unused, name):
+                elif not re.fullmatch(plan.unused, name):
                     raise checkpoint.refusal(f"unknown tensor {stored_name}")
-    for name, tensor in blueprint.tensors.items():
+    for name, tensor in plan.tensors.items():
         if tensor not in found and not tensor.optional:
             raise LoadError(f"{checkpoint.name} lacks the tensor {name}; download or save it again")
-    return {tensor: found[tensor] for tensor in blueprint.tensors.values() if tensor in found}
+    return {tensor: found[tensor] for tensor in plan.tensors.values() if tensor in found}
 
 
 def write(
-    blueprint: Blueprint,
-    locations: Locations,
+    checkpoint: Checkpoint,
+    plan: Plan,
     conversion_type: str,
     target: Path,
     report: Callable[[Progress], None],
 ) -> None:
+    locations = _locate(checkpoint, plan)
     types = {tensor: _storage_type(tensor, Type[conversion_type]) for tensor in locations}
-    _write_header(blueprint, types, conversion_type, target)
+    _write_header(plan, types, conversion_type, target)
     done, total = 0, sum(_size_bytes(tensor, storage) for tensor, storage in types.items())
     with target.open("ab") as file:
-        for values in blueprint.computed.values():
+        for values in plan.computed.values():
             _align(file)
             file.write(values.tobytes())
         for tensor, storage in types.items():
@@ -101,15 +176,13 @@ def _size_bytes(tensor: Tensor, storage: Type) -> int:
     return math.prod(gguf.quant_shape_to_byte_shape(tensor.written_shape, storage))
 
 
-def _write_header(
-    blueprint: Blueprint, types: dict[Tensor, Type], conversion_type: str, target: Path
-) -> None:
-    with closing(blueprint.writer) as writer:
+def _write_header(plan: Plan, types: dict[Tensor, Type], conversion_type: str, target: Path) -> None:
+    with closing(plan.writer) as writer:
         writer.add_file_type(
             gguf.LlamaFileType["ALL_F32" if conversion_type == "F32" else f"MOSTLY_{conversion_type}"]
         )
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for name, values in blueprint.computed.items():
+        for name, values in plan.computed.items():
             writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
         for tensor, storage in types.items():
             size_bytes = _size_bytes(tensor, storage)
