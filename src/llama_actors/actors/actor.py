@@ -20,12 +20,29 @@ from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, afresh, 
 Message = TypeVar("Message")
 Answer = TypeVar("Answer")
 
+# Identifies the call of an actor's method that the running code is part of.
 # A context variable, unlike a task's identity, follows an actor into `gather` and `wait_for`.
-_current_turn: ContextVar[object] = ContextVar("llama_actors.turn")
+_current_activity: ContextVar[object] = ContextVar("llama_actors.activity")
 
 
 class Actor(ABC, Generic[Message, Answer]):
-    """Subclass this, and start it with an `ActorSpec`. Each restart gets a new instance."""
+    """An object that handles one message at a time, so that its state needs no lock.
+
+    Subclass it, and start it with an `ActorSpec`. Each restart gets a new instance, and the messages that
+    are still queued. The message that caused a crash is not retried.
+
+    Example:
+        class Tally(Actor[int, int]):
+            total = 0
+
+            async def receive(self, message: int) -> int:
+                self.total += message
+                return self.total
+
+        tally = await supervisor.start(ActorSpec(Tally))
+        await tally.tell(40)
+        assert await tally.ask(2) == 42
+    """
 
     ref: ActorRef[Message, Answer]
     """This actor's own handle, from `on_start` onwards."""
@@ -49,7 +66,12 @@ class Actor(ABC, Generic[Message, Answer]):
 
 @dataclass(frozen=True)
 class ActorSpec(Generic[Message, Answer]):
-    """Runs what `factory` makes. The `Actor` subclass itself will often do as the factory."""
+    """Describes an actor to `Supervisor.start`, which returns its `ActorRef`.
+
+    Args:
+        factory: Makes the actor for each run: its class, or a `functools.partial` with arguments.
+        mailbox_size: How many messages may be queued before senders must wait.
+    """
 
     factory: Callable[[], Actor[Message, Answer]]
     _: KW_ONLY
@@ -75,11 +97,11 @@ class ActorRef(Generic[Message, Answer]):
         if self._child.is_calling():
             self.tell_nowait(message)
         else:
-            await self._child.mailbox.put(_Letter(message))
+            await self._child.mailbox.put(_Envelope(message))
 
     def tell_nowait(self, message: Message) -> None:
         """Queue a message, or raise `Overloaded`."""
-        self._child.mailbox.put_nowait(_Letter(message))
+        self._child.mailbox.put_nowait(_Envelope(message))
 
     async def ask(self, message: Message) -> Answer:
         """Queue a message and return its answer, or raise `ActorCrashed` if it crashes the actor.
@@ -88,17 +110,17 @@ class ActorRef(Generic[Message, Answer]):
         """
         if self._child.is_calling():
             raise RuntimeError("an actor cannot ask itself, as it would wait for ever; use tell")
-        letter: _Letter[Message, Answer] = _Letter(message)
-        await self._child.mailbox.put(letter)
+        envelope: _Envelope[Message, Answer] = _Envelope(message)
+        await self._child.mailbox.put(envelope)
         try:
-            return await letter.wait()
+            return await envelope.wait()
         finally:
-            if not letter.done:
-                self._child.mailbox.discard(letter)
+            if not envelope.done:
+                self._child.mailbox.discard(envelope)
 
 
-class _Letter(Generic[Message, Answer]):
-    """A message and its outcome. The first outcome stands."""
+class _Envelope(Generic[Message, Answer]):
+    """A queued message, and its answer or error. Only the first error is kept."""
 
     __slots__ = ("_answer", "_changed", "_error", "done", "message")
 
@@ -133,57 +155,57 @@ class _ActorChild(Child[ActorRef[Message, Answer]]):
     def __init__(self, spec: ActorSpec[Message, Answer]) -> None:
         self.name = getattr(spec.factory, "__name__", "actor")
         self.handle = ActorRef(self)
-        self.mailbox: Mailbox[_Letter[Message, Answer]] = Mailbox(spec.mailbox_size)
+        self.mailbox: Mailbox[_Envelope[Message, Answer]] = Mailbox(spec.mailbox_size)
         self._factory = spec.factory
-        self._letter: _Letter[Message, Answer] | None = None
-        self._turn: object = None
+        self._envelope: _Envelope[Message, Answer] | None = None
+        self._activity: object = None
 
     def is_calling(self) -> bool:
         """Whether the running code is part of what this actor is busy with."""
-        return self._turn is not None and _current_turn.get(None) is self._turn
+        return self._activity is not None and _current_activity.get(None) is self._activity
 
     async def run(self, incarnation: Incarnation) -> None:
         actor = self._factory()
         actor.ref = self.handle
-        with self._taking_turn():
+        with self._busy():
             await actor.on_start()
         try:
             incarnation.started()
             while not actor._exiting:
                 await self._serve_one(actor)
         finally:
-            with anyio.CancelScope(shield=True), self._taking_turn():
+            with anyio.CancelScope(shield=True), self._busy():
                 await actor.on_stop()
 
     def describe(self, status: ChildStatus) -> ChildStatus:
         return replace(status, mailbox=len(self.mailbox))
 
     def closed(self, reason: ActorStopped) -> None:
-        for letter in [self._letter, *self.mailbox.close(reason)]:
-            if letter is not None:
-                letter.fail(afresh(reason))
+        for envelope in [self._envelope, *self.mailbox.close(reason)]:
+            if envelope is not None:
+                envelope.fail(afresh(reason))
 
     async def _serve_one(self, actor: Actor[Message, Answer]) -> None:
         try:
-            letter = self._letter = await self.mailbox.get()
+            envelope = self._envelope = await self.mailbox.get()
         except ActorStopped:
-            await anyio.sleep_forever()  # The supervisor says when it is this actor's turn to stop.
+            await anyio.sleep_forever()  # The supervisor says when this actor is to stop.
         try:
-            with self._taking_turn():
-                letter.answer(await actor.receive(letter.message))
+            with self._busy():
+                envelope.answer(await actor.receive(envelope.message))
         except BaseException as error:
             what = "crashed on" if isinstance(error, Exception) else "was interrupted during"
-            letter.fail(caused_by(error, ActorCrashed(f"{self.name} {what} this message")))
+            envelope.fail(caused_by(error, ActorCrashed(f"{self.name} {what} this message")))
             raise
         finally:
-            self._letter = None
+            self._envelope = None
 
     @contextmanager
-    def _taking_turn(self) -> Iterator[None]:
-        self._turn = object()
-        token = _current_turn.set(self._turn)
+    def _busy(self) -> Iterator[None]:
+        self._activity = object()
+        token = _current_activity.set(self._activity)
         try:
             yield
         finally:
-            _current_turn.reset(token)
-            self._turn = None
+            _current_activity.reset(token)
+            self._activity = None

@@ -12,7 +12,7 @@ Handle = TypeVar("Handle")
 
 
 class Incarnation:
-    """One run of a child, and its way of speaking to the supervisor."""
+    """One run of a child, and its way to report to the supervisor. `Child.run` is given one."""
 
     __slots__ = ("_on_started", "_refunded", "_restarts_left", "number", "status")
 
@@ -55,7 +55,22 @@ class Incarnation:
 
 
 class Child(ABC, Generic[Handle]):
-    """What a supervisor runs. One object lives across restarts, and `run` is called for each."""
+    """What a supervisor runs. One object lives across restarts, and `run` is called for each.
+
+    Subclass it for a task that needs no mailbox. With a `build` method, it can be its own `Spec`.
+
+    Example:
+        class Poller(Child[None]):
+            handle = None
+
+            def build(self) -> Child[None]:
+                return self
+
+            async def run(self, incarnation: Incarnation) -> None:
+                incarnation.started()
+                while True:
+                    await poll()
+    """
 
     handle: Handle
     """What `Supervisor.start` returns and `Supervisor.stop` takes. Read after the first start."""
@@ -73,7 +88,7 @@ class Child(ABC, Generic[Handle]):
     async def run(self, incarnation: Incarnation) -> None:
         """Start up, call `incarnation.started()`, and serve.
 
-        Returning is a normal exit and raising is a crash. Cancellation is the order to stop; the
+        Returning is a normal exit and raising is a crash. Cancellation means that it must stop; the
         supervisor waits for any clean-up that is shielded from it.
         """
 
@@ -101,6 +116,7 @@ class Child(ABC, Generic[Handle]):
 
 
 class Spec(Protocol[Handle]):
-    """A recipe for a child. It can be started any number of times."""
+    """A description of a child, which `Supervisor.start` takes any number of times."""
 
-    def build(self) -> Child[Handle]: ...
+    def build(self) -> Child[Handle]:
+        """Make the child. This is called once for each start, and not for restarts."""

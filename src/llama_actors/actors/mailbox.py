@@ -12,7 +12,7 @@ from llama_actors.errors import ActorStopped, Overloaded, afresh
 Item = TypeVar("Item")
 
 
-class _Line(OrderedDict[Signal, None]):
+class _Waiters(OrderedDict[Signal, None]):
     """Waiting tasks, served in order. Only the first is ever woken."""
 
     __slots__ = ()
@@ -46,8 +46,8 @@ class Mailbox(Generic[Item]):
         check_size(size)
         self._size = size
         self._items: deque[Item] | None = None  # Even an empty deque is most of a kilobyte.
-        self._putters = _Line()
-        self._getters = _Line()
+        self._putters = _Waiters()
+        self._getters = _Waiters()
         self._reason: ActorStopped | None = None
 
     def __len__(self) -> int:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 Restart = Literal["permanent", "transient", "temporary"]
+"""When a child is restarted: always, unless it returned normally, or never."""
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
+"""Who is restarted with a child: nobody, every sibling, or the siblings started after it."""
 Exit = Literal["returned", "crashed", "interrupted"]  # Interrupted: stopped for another's restart.
 
 Sibling = TypeVar("Sibling")
@@ -29,10 +31,10 @@ class Backoff(NamedTuple):
     shortest_seconds: float
     longest_seconds: float
 
-    def seconds(self, setbacks: int) -> float:
-        if setbacks < 1:
+    def seconds(self, failures: int) -> float:
+        if failures < 1:
             return 0.0
-        return min(self.shortest_seconds * 2.0 ** min(setbacks - 1, 32), self.longest_seconds)
+        return min(self.shortest_seconds * 2.0 ** min(failures - 1, 32), self.longest_seconds)
 
 
 RESTARTED_AFTER: dict[Restart, set[Exit]] = {
@@ -75,8 +77,8 @@ def check_budget(max_restarts: int, period: float) -> None:
 
 
 @dataclass(slots=True, eq=False)
-class Record:
-    """One child's recent troubles."""
+class History:
+    """One child's recent crashes."""
 
     streak: int = 0
     """Restarts that each came within a period of the one before."""
@@ -90,39 +92,39 @@ class Budget:
     def __init__(self, max_restarts: int, period: float) -> None:
         self.max_restarts = max_restarts
         self.period = period
-        self._window: deque[tuple[float, Record]] = deque()
+        self._window: deque[tuple[float, History]] = deque()
 
     def left(self, now: float) -> int:
         self._expire(now)
         return max(self.max_restarts - len(self._window), 0)
 
-    def spend(self, record: Record, now: float, *, started: bool, refund: int = 0) -> float | None:
+    def spend(self, history: History, now: float, *, started: bool, refund: int = 0) -> float | None:
         """Count one restart. Return the seconds to wait before it, or `None` to give up."""
         self._expire(now)
-        if now - record.last_exit > self.period:
-            record.streak = 0
+        if now - history.last_exit > self.period:
+            history.streak = 0
 
-        self._window.append((now, record))
-        record.last_exit = now
-        record.streak += 1
-        record.failed_starts = 0 if started else record.failed_starts + 1
+        self._window.append((now, history))
+        history.last_exit = now
+        history.streak += 1
+        history.failed_starts = 0 if started else history.failed_starts + 1
         if refund:
-            self._refund(record, refund)
+            self._refund(history, refund)
 
         if len(self._window) > self.max_restarts:
             return None
         if started:
-            return BACKOFF_AFTER_RUNNING.seconds(record.streak - 1)
-        if record.failed_starts >= min(self.max_restarts, MOST_FAILED_STARTS):
+            return BACKOFF_AFTER_RUNNING.seconds(history.streak - 1)
+        if history.failed_starts >= min(self.max_restarts, MOST_FAILED_STARTS):
             return None
-        return BACKOFF_AFTER_FAILED_START.seconds(record.failed_starts)
+        return BACKOFF_AFTER_FAILED_START.seconds(history.failed_starts)
 
     def _expire(self, now: float) -> None:
         while self._window and now - self._window[0][0] > self.period:
             self._window.popleft()
 
-    def _refund(self, record: Record, restarts: int) -> None:
-        own = [position for position, (_, spender) in enumerate(self._window) if spender is record]
+    def _refund(self, history: History, restarts: int) -> None:
+        own = [position for position, (_, spender) in enumerate(self._window) if spender is history]
         for position in reversed(own[-restarts:]):
             del self._window[position]
-        record.streak = max(record.streak - restarts, 0)
+        history.streak = max(history.streak - restarts, 0)

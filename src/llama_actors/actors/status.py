@@ -18,6 +18,7 @@ class ChildStatus:
 
     name: str
     state: State
+    """It is "starting" only until it has first been ready, and "restarting" between later runs."""
     restarts: int
     """Runs begun after the first, whatever the reason, and whether or not they were refunded."""
     mailbox: int = 0
@@ -32,7 +33,7 @@ class ChildStatus:
 def _lines(status: ChildStatus) -> Iterator[str]:
     yield f"{_escaped(status.name)}: {status.state}, restarts {status.restarts}, mailbox {status.mailbox}"
     children = status.children
-    ranking = sorted(range(len(children)), key=lambda place: _concern(children[place]), reverse=True)
+    ranking = sorted(range(len(children)), key=lambda place: _severity(children[place]), reverse=True)
     branches = [list(_lines(children[place])) for place in sorted(ranking[:_MOST_CHILDREN_SHOWN])]
     if hidden := [children[place] for place in ranking[_MOST_CHILDREN_SHOWN:]]:
         branches.append([_summary(hidden)])
@@ -42,10 +43,10 @@ def _lines(status: ChildStatus) -> Iterator[str]:
         yield from (trunk + line for line in rest)
 
 
-def _concern(status: ChildStatus) -> tuple[bool, int, int]:
+def _severity(status: ChildStatus) -> tuple[bool, int, int]:
     """Of many children, those are shown that are in trouble, or that supervise one that is."""
     return max(
-        [(status.state != "running", status.restarts, status.mailbox), *map(_concern, status.children)]
+        [(status.state != "running", status.restarts, status.mailbox), *map(_severity, status.children)]
     )
 
 
