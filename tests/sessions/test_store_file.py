@@ -10,10 +10,11 @@ from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
 
 import pytest
 
-from llama_actors import Message, StoreError
+from llama_actors import Message, StoreError, open_model
 from llama_actors.sessions import store as store_module
 from llama_actors.sessions.store import open_store
 from llama_actors.sessions.transcript import Transcript
+from llama_actors.testing import Script
 
 pytestmark = pytest.mark.anyio
 
@@ -192,6 +193,22 @@ async def test_a_store_whose_files_are_gone_acknowledges_nothing(path, tmp_path,
             assert (await store.load("alice")).turns[0] == chat.turns[0]
 
 
+async def test_a_store_that_was_deleted_does_no_harm_to_the_next_one_at_its_path(path):
+    async with AsyncExitStack() as stack:
+        old = await stack.enter_async_context(open_store(str(path)))
+        for name in "abcdefgh":
+            await old.create(name, Transcript())
+        path.unlink()
+        async with open_store(str(path)) as new:
+            await new.create("bob", Transcript())
+            with pytest.raises(StoreError, match="deleted, moved or replaced"):
+                await old.names()
+            await stack.aclose()
+            await new.create("carol", Transcript())
+    async with open_store(str(path)) as store:
+        assert await store.names() == ["bob", "carol"]
+
+
 async def test_a_store_may_be_reached_through_a_link_and_outlasts_a_change_of_folder(
     path, tmp_path, monkeypatch
 ):
@@ -222,3 +239,12 @@ async def test_an_empty_file_is_a_new_store_and_a_folder_is_none(tmp_path):
     with pytest.raises(StoreError, match="not a session store"):
         async with open_store(str(tmp_path)):
             pass
+
+
+async def test_a_turn_is_refused_once_the_stores_folder_is_gone(path, tmp_path):
+    async with open_model(Script("hello"), store=path, cache_dir=tmp_path / "cache") as model:
+        chat = await model.session("alice")
+        shutil.rmtree(path.parent)
+        with pytest.raises(StoreError, match="deleted, moved or replaced") as caught:
+            await chat.send("hi")
+        assert (chat.history, caught.value.reply.text) == ([], "hello")

@@ -1,28 +1,14 @@
 """Every decision about restarts, with no I/O and no clock."""
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, get_args
 
 Restart = Literal["permanent", "transient", "temporary"]
 """When a child is restarted: always, unless it returned normally, or never."""
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
 """Who is restarted with a child: nobody, every sibling, or the siblings started after it."""
 Exit = Literal["returned", "crashed", "interrupted"]  # Interrupted: stopped for another's restart.
-
-Sibling = TypeVar("Sibling")
-
-
-class Reach(NamedTuple):
-    """Which siblings are restarted with a child, by when they were started."""
-
-    earlier: bool
-    later: bool
-
-    def around(self, child: Sibling, children: Sequence[Sibling]) -> Sequence[Sibling]:
-        position = children.index(child)
-        return children[0 if self.earlier else position : None if self.later else position + 1]
 
 
 class Backoff(NamedTuple):
@@ -43,12 +29,6 @@ RESTARTED_AFTER: dict[Restart, set[Exit]] = {
     "temporary": set(),
 }
 
-REACH: dict[Strategy, Reach] = {
-    "one_for_one": Reach(earlier=False, later=False),
-    "rest_for_one": Reach(earlier=False, later=True),
-    "one_for_all": Reach(earlier=True, later=True),
-}
-
 # A child that got as far as starting will probably do so again, and its callers are waiting: the
 # delay only keeps it from spinning. One that cannot start needs time for the world to change.
 BACKOFF_AFTER_RUNNING = Backoff(0.001, 0.02)
@@ -65,8 +45,8 @@ def check_restart(restart: Restart) -> None:
 
 
 def check_strategy(strategy: Strategy) -> None:
-    if strategy not in REACH:
-        raise ValueError(f"strategy must be one of {', '.join(REACH)}, not {strategy!r}")
+    if strategy not in get_args(Strategy):
+        raise ValueError(f"strategy must be one of {', '.join(get_args(Strategy))}, not {strategy!r}")
 
 
 def check_budget(max_restarts: int, period: float) -> None:

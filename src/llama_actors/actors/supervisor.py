@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import Context, copy_context
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import dropwhile
 from typing import Any, cast
 
 import anyio
@@ -21,7 +22,6 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from llama_actors.actors.child import Child, Handle, Incarnation, Spec
 from llama_actors.actors.policy import (
-    REACH,
     RESTARTED_AFTER,
     Budget,
     History,
@@ -237,7 +237,7 @@ class _Coordinator:
         self.reason: ActorStopped | None = None
         self.status: Callable[[], ChildStatus] = self._root_status
         """Replaced when there is a parent, which knows this supervisor's name and restarts."""
-        self._reach = REACH[strategy]
+        self._strategy = strategy
         self._budget = Budget(max_restarts, period)
         self._pass_scope: anyio.CancelScope | None = None
         self._settled = False
@@ -323,8 +323,10 @@ class _Coordinator:
             return
         log.warning("restarting child", child=runner.name, restart=runner.runs, delay_seconds=delay_seconds)
         runner.not_before = now + delay_seconds
-        if any(self._reach):
-            self._hold(self._reach.around(runner, list(self.runners)))
+        if self._strategy == "one_for_all":
+            self._hold(self.runners)
+        elif self._strategy == "rest_for_one":
+            self._hold(dropwhile(lambda earlier: earlier is not runner, self.runners))
 
     def _give_up(self, runner: _Runner, budget: Budget, crash: Exception | None) -> None:
         limits = f"max_restarts={budget.max_restarts}, period={budget.period}"

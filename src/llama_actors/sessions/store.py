@@ -273,9 +273,7 @@ class _Database:
             self._connection.execute(f"PRAGMA busy_timeout = {0 if is_last_try else _RETRY_MILLISECONDS}")
             try:
                 row = self._connection.execute(statement).fetchone()
-                if (
-                    statement != _EMPTY_LOG or not row[0]
-                ):  # A checkpoint says in its result if it was blocked.
+                if statement != _EMPTY_LOG or not row[0]:  # A blocked checkpoint says so in its result.
                     return
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
@@ -290,9 +288,11 @@ class _Database:
             with suppress(FileNotFoundError, NotADirectoryError):
                 if os.path.samestat(file.stat(), opened):
                     continue
-            # The latest turns are only in the log. This moves them to the database, wherever that is now.
-            with suppress(sqlite3.Error, TimeoutError):
-                self._execute_when_free(_EMPTY_LOG, until=0)
+            # The latest turns are only in the log, so move them to the database, wherever that is now.
+            # If another database has taken its place, the log's index may be that one's, and is left alone.
+            if file == self._path and not file.exists():
+                with suppress(sqlite3.Error, TimeoutError):
+                    self._execute_when_free(_EMPTY_LOG, until=0)
             raise StoreError(
                 f"cannot use the store {self.name}: {file.name} was deleted, moved or replaced while "
                 "it was open; put it back, or open the model again"
