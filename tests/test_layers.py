@@ -48,7 +48,7 @@ def test_a_layer_imports_only_those_below_it(folder):
     } == {}
 
 
-@pytest.mark.parametrize("name", ["scheduler", "admission", "pacing", "speculation", "job"])
+@pytest.mark.parametrize("name", ["scheduler", "admission", "speculation", "job"])
 def test_scheduling_has_no_clock_io_or_native_code(name):
     assert not imports(PACKAGE / "engine" / f"{name}.py") & {"time", "os", "threading", "socket", "_native"}
 

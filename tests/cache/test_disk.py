@@ -126,10 +126,31 @@ async def test_a_cache_folder_that_goes_away_is_made_again(dense, files, caplog)
     assert "snapshot dropped" not in caplog.text
 
 
+async def test_a_cache_folder_that_cannot_be_made_again_costs_only_speed(dense, files, caplog):
+    async with open_tiny(dense, slots=1, ram_cache_bytes=0, **files) as model:
+        files["cache_dir"].rmdir()
+        files["cache_dir"].touch()
+        replies = [await model.generate(words(100, seed), **OPTIONS) for seed in (0, 1, 0)]
+    assert_same(replies[2], replies[0])
+    assert "snapshot dropped" in caplog.text
+
+
 async def test_a_cache_folder_that_cannot_be_made_is_refused_at_open(dense):
     with pytest.raises(LoadError, match="cache_dir"):
         async with open_tiny(dense, cache_dir=dense / "inside a file"):
             pass
+
+
+async def test_a_default_cache_folder_that_cannot_be_made_costs_a_warning(dense, files, monkeypatch, caplog):
+    monkeypatch.delenv("LLAMA_ACTORS_CACHE", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(dense / "inside a file"))
+    async with open_tiny(dense, store=files["store"], slots=1, ram_cache_bytes=0) as model:
+        for name, dedicated in [("alice", False), ("bob", False), ("carol", True)]:
+            await (await model.session(name, dedicated=dedicated)).send("Hello", **OPTIONS)
+        assert await model.delete_session("alice")
+        assert model.stats().disk_cache_bytes == 0
+    (warning,) = [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert "disk cache turned off" in warning.getMessage()
 
 
 async def test_models_that_share_a_folder_share_its_budget_and_its_deletions(dense, files):
@@ -154,7 +175,7 @@ async def test_a_sessions_older_snapshot_from_another_process_does_not_replace_i
 
 def test_forgetting_many_sessions_takes_few_scans(tmp_path, monkeypatch):
     folder, scans = SnapshotFolder(tmp_path, 1 << 20, print), []
-    monkeypatch.setattr(folder._chores, "add", scans.append)
+    monkeypatch.setattr(folder._io, "add", scans.append)
     for owner in range(100):
         folder.forget(str(owner))
     assert len(scans) == 1

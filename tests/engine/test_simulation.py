@@ -76,6 +76,9 @@ class Simulation:
             self.bench.engine.notice_cancel(number)
             self.cancels_due.append(Cancel(0, number))
 
+    def forget(self):
+        self.bench.engine.handle([Forget(0, "bob", self.random.choice([[], *self.stems]))])
+
     def step(self):
         try:
             due, self.cancels_due = self.cancels_due, []
@@ -109,7 +112,7 @@ class Simulation:
         self.bench.reports.clear()
 
     def run(self):
-        actions = [self.submit, self.cancel, lambda: self.bench.engine.handle([Forget(0, "bob")]), self.step]
+        actions = [self.submit, self.cancel, self.forget, self.step]
         for action in self.random.choices(actions, weights=[10, 2, 1, 87], k=400):
             action()
         self.faulty = False

@@ -6,9 +6,15 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from llama_actors.engine.cache.disk import SnapshotFolder
-from llama_actors.engine.cache.shelf import Snapshot
-from llama_actors.engine.cache.snapshot_format import DamagedSnapshot, Header, encode, read_body, read_header
+from llama_actors.engine.cache.disk import (
+    DamagedSnapshot,
+    Header,
+    SnapshotFolder,
+    encode,
+    read_body,
+    read_header,
+)
+from llama_actors.engine.cache.index import Snapshot
 from llama_actors.engine.tokens import pack
 
 snapshots = st.builds(

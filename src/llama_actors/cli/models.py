@@ -11,10 +11,10 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Option
 
-from llama_actors import LoadError, _native
+from llama_actors import LoadError
 from llama_actors.cli import options
 from llama_actors.cli.terminal import progress_bars, write, write_table
-from llama_actors.llama.devices import GPU_ADVICE
+from llama_actors.llama.devices import GPU_ADVICE, all_devices, backend_features, has_gpu, llama_version
 from llama_actors.llama.rpc_client import dotted, protocol_version
 from llama_actors.llama.sizing import memory_bytes, usable_cores
 from llama_actors.llama.weights import load_vocabulary
@@ -82,7 +82,7 @@ def doctor(store: options.Store = options.DEFAULT_STORE) -> None:
 
     rows: list[tuple[str, object]] = [
         ("llama-actors", version("llama-actors")),
-        ("llama.cpp", _native.version()),
+        ("llama.cpp", llama_version()),
         ("Python", f"{platform.python_version()} on {platform.platform()}"),
         ("usable cores", usable_cores()),
         ("usable memory", decimal(memory_bytes())),
@@ -98,13 +98,13 @@ def doctor(store: options.Store = options.DEFAULT_STORE) -> None:
 
 
 def _hardware() -> Iterator[tuple[str, object]]:
-    for backend, features in _native.backend_features().items():
+    for backend, features in backend_features().items():
         named = [name if value == "1" else f"{name}={value}" for name, value in features.items()]
         yield f"backend {backend}", " ".join(named) or "built in"
-    for device in _native.devices():
+    for device in all_devices():
         free = "" if device.kind == "cpu" else f", {decimal(device.free_bytes)} free"
         yield f"device {device.name}", f"{device.description.strip()}, {decimal(device.total_bytes)}{free}"
-    if not _native.supports_gpu():
+    if not has_gpu():
         yield "GPU", f"none found; if there is one, {GPU_ADVICE}"
     try:
         yield "RPC", f"protocol {dotted(protocol_version())}"

@@ -7,11 +7,10 @@ from typing import Annotated, NoReturn
 
 from typer import Option
 
-from llama_actors import _native
 from llama_actors.cli.terminal import complain
-from llama_actors.llama.devices import gpus_among, label
+from llama_actors.llama.devices import label
 from llama_actors.llama.rpc_client import dotted, protocol_version
-from llama_actors.llama.rpc_server import free_address, start_server
+from llama_actors.llama.rpc_server import devices_to_serve, drain_problems, free_address, start_server
 from llama_actors.llama.sizing import usable_cores
 
 _LOG_SECONDS = 0.2
@@ -30,7 +29,7 @@ def rpc_worker(
 ) -> None:
     """Lend this machine's devices to a model that is opened elsewhere with --rpc-servers."""
     version = protocol_version()
-    devices = _choose(device or [])
+    devices = devices_to_serve(device or [])
     host, port = free_address(host, port)
     complain(
         f"warning: the RPC protocol has no authentication or encryption, and whoever can reach {host}:{port} "
@@ -50,21 +49,9 @@ def rpc_worker(
     raise OSError(f"llama.cpp cannot serve at {host}:{port}")
 
 
-def _choose(names: list[str]) -> list[_native.Device]:
-    devices = _native.devices()
-    if not names:
-        return gpus_among(devices) or [device for device in devices if device.kind == "cpu"]
-    by_name = {device.name: device for device in devices}
-    for name in names:
-        if name not in by_name:
-            raise ValueError(f"there is no device called {name!r}; this build finds {', '.join(by_name)}")
-    return [by_name[name] for name in dict.fromkeys(names)]
-
-
 def _pass_on_log() -> None:
-    for level, line in _native.drain_log():
-        if level != "debug":
-            complain(line)
+    for line in drain_problems():
+        complain(line)
 
 
 def _leave(number: int, frame: object) -> NoReturn:

@@ -10,6 +10,10 @@ from llama_actors.engine.tokens import common_length
 
 MOST_OVERTAKES = 32
 """How many jobs in a row may go ahead of the one that has waited longest."""
+_HEADROOM_TOKENS = 64
+"""Room to grow that a job must find beyond its prompt, so that it is not paused as soon as it starts."""
+_WORTH_WAITING_TOKENS = 8
+"""Waiting costs a job one step. Not waiting costs every follower these tokens, and everyone that time."""
 
 
 class WaitingLine:
@@ -47,12 +51,6 @@ class WaitingLine:
         return next(iter(self._by_age.values()))
 
 
-_HEADROOM_TOKENS = 64
-"""Room to grow that a job must find beyond its prompt, so that it is not paused as soon as it starts."""
-_WORTH_WAITING_TOKENS = 8
-"""Waiting costs a job one step. Not waiting costs every follower these tokens, and everyone that time."""
-
-
 class Admission:
     """A job is waiting, then admitted, then seated in a slot. Pausing sends it back to wait.
 
@@ -82,6 +80,7 @@ class Admission:
         seated = [job for job in self.admitted if not job.claim.slot and self._seat(job)]
         while self._waiting and len(self.admitted) < self._slots:
             job = self._waiting.first()
+            job.load_tokens()
             job.leader = self._elect_leader(job, self.admitted)
             if self.admitted and not self._fits(job):
                 break
@@ -98,7 +97,7 @@ class Admission:
             raise RuntimeError("the KV cache has no room for even one request")
         job = max(seated, key=lambda job: job.urgency)
         self.admitted.remove(job)
-        self._cache.release(job.claim, wanted_back=True)
+        self._cache.release(job.claim, paused=True)
         job.was_paused = True
         self._waiting.add(job)
         return job

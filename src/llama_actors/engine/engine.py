@@ -2,10 +2,9 @@
 
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from llama_actors.engine.backend import Backend, Outcome
 from llama_actors.engine.cache.prefixes import PrefixCache
@@ -23,7 +22,14 @@ from llama_actors.engine.protocol import (
 )
 from llama_actors.engine.scheduler import Scheduler, Step
 
-EngineCommand: TypeAlias = Submit | Cancel | Forget
+
+class Compiled(NamedTuple):
+    """Says that the future of this request's grammar is done."""
+
+    request: int
+
+
+EngineCommand: TypeAlias = Submit | Compiled | Cancel | Forget
 
 
 class Engine:
@@ -49,7 +55,7 @@ class Engine:
         self._cache = cache
         self._scheduler = Scheduler(backend, cache, settings, lambda request: report(admitted=[request]))
         self._compile_grammar = compile_grammar
-        self._compiling: OrderedDict[int, Future[Matcher]] = OrderedDict()
+        self._compiling: dict[int, Future[Matcher]] = {}
         self._clock = clock
         self._interrupt_lock = threading.Lock()
         self._cancelled: set[int] = set()  # Noticed, but not yet handled.
@@ -57,13 +63,19 @@ class Engine:
         self._halted = False
 
     def handle(self, commands: list[EngineCommand]) -> None:
-        outputs = []
+        outputs: list[Output] = []
         for command in commands:
             match command:
                 case Submit():
                     self._scheduler.submit(command)
                     if command.grammar is not None:
                         self._compiling[command.request] = self._compile_grammar(command)
+                case Compiled(request) if request in self._compiling and self._compiling[request].done():
+                    matcher = self._compiling.pop(request)
+                    if error := matcher.exception():
+                        outputs += self._scheduler.end(request, "refused", str(error) or repr(error))
+                    else:
+                        self._scheduler.set_matcher(request, matcher.result())
                 case Cancel(request=request):
                     if compiling := self._compiling.pop(request, None):
                         compiling.cancel()
@@ -72,12 +84,11 @@ class Engine:
                         self._cancelled.discard(request)
                 case Forget(owner=owner, keep=keep):
                     self._cache.forget(owner, keep)
-        outputs += self._submit_compiled()
-        if outputs or not all(isinstance(command, Submit) for command in commands):
+        if outputs or any(isinstance(command, Cancel | Forget) for command in commands):
             self.report(outputs=outputs)
 
     def step(self) -> bool:
-        """Return false if there is nothing to do until a command, a grammar or a snapshot arrives."""
+        """Return false if there is nothing to do until a command or a snapshot arrives."""
         step = self._scheduler.plan()
         if step.started or step.paused:
             self.report(started=step.started, paused=step.paused)
@@ -95,7 +106,7 @@ class Engine:
             self._scheduler.record(step, self._clock() - began)
             self.report(outputs=outputs, prefilled_tokens=prefilled)
         elif outcome == "full":
-            self.report(paused=self._scheduler.relieve())
+            self.report(paused=self._scheduler.handle_full_cache())
         elif not self._backend.limits.rewindable:
             for part in step.parts:
                 self._cache.mark_emptied(part.job.claim)
@@ -111,17 +122,6 @@ class Engine:
         with self._interrupt_lock:
             self._halted = True
             self._update_interrupt()
-
-    def _submit_compiled(self) -> list[Output]:
-        """Return the endings of the requests whose grammars are refused."""
-        refusals = []
-        while self._compiling and next(iter(self._compiling.values())).done():
-            request, matcher = self._compiling.popitem(last=False)
-            if error := matcher.exception():
-                refusals += self._scheduler.end(request, "refused", str(error) or repr(error))
-            else:
-                self._scheduler.set_matcher(request, matcher.result())
-        return refusals
 
     def _run(self, step: Step) -> tuple[Outcome, list[list[Sample]]]:
         # Only plain attention survives an interrupted decode.

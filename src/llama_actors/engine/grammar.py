@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import islice
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHE_SIZE = 32
+_CACHE_BYTES = 1 << 27
+_BYTES_PER_CHARACTER = 40
+_BYTES_PER_TOKEN = 2000
+"""llguidance does not report its memory, which grows with a grammar's length and, as the lexer learns new
+states, with the tokens that go through it. These two rates were measured on large grammars."""
 _MESSAGE_SIZE = 600
 
 
@@ -22,10 +30,14 @@ class GrammarError(Exception):
 class Matcher:
     """One request's place in its grammar. It belongs to one thread at a time."""
 
-    def __init__(self, inner: LLMatcher, mask_bytes: int, on_error: Callable[[], None]) -> None:
+    def __init__(
+        self, inner: LLMatcher, mask_bytes: int, on_growth: Callable[[int], None], forced: deque[int] | None
+    ) -> None:
         self._inner = inner
         self._mask_bytes = mask_bytes
-        self._on_error = on_error
+        self._on_growth = on_growth
+        # Each call to llguidance would tokenize all the forced text that is left, so its answer is kept.
+        self._forced = forced
 
     @property
     def finished(self) -> bool:
@@ -44,6 +56,10 @@ class Matcher:
         # One at a time, because only this call takes an end token once the grammar has finished.
         for token in tokens:
             self._inner.consume_token(token)
+            if self._forced and len(self._forced) > 1 and self._forced[0] == token:
+                self._forced.popleft()
+            else:
+                self._forced = None
         self._check()
 
     def replay(self, tokens: Iterable[int]) -> None:
@@ -54,6 +70,8 @@ class Matcher:
 
     def mask(self) -> bytes:
         """Bit i, in little-endian 32-bit words, allows token i."""
+        if forced := self.forced(1):
+            return (1 << forced[0]).to_bytes(self._mask_bytes, "little")
         mask = self._inner.compute_bitmask()
         self._check()
         return mask[: self._mask_bytes]  # llguidance may add a spare word.
@@ -71,21 +89,31 @@ class Matcher:
             masks.append(ahead.mask())
         return len(masks) - 1, masks
 
-    def forced(self) -> list[int]:
+    def forced(self, most: int | None = None) -> list[int]:
         """The tokens that must come next, short of any that could merge with what follows them."""
-        tokens = [] if self.finished else self._inner.compute_ff_tokens()
+        if self._forced is None:
+            self._forced = deque([] if self.finished else self._inner.compute_ff_tokens())
+            self._on_growth(_BYTES_PER_TOKEN * (1 + len(self._forced)))
         self._check()
-        return tokens
+        return list(islice(self._forced, most))
 
     def copy(self) -> Matcher:
-        return Matcher(self._inner.deep_copy(), self._mask_bytes, self._on_error)
+        return Matcher(self._inner.deep_copy(), self._mask_bytes, self._on_growth, copy(self._forced))
 
     def _check(self) -> None:
         if self._inner.is_error():
-            self._on_error()
+            self._on_growth(_CACHE_BYTES)  # This evicts it: the lexer never recovers, and copies share it.
             raise GrammarError(
                 self._inner.get_error()[:_MESSAGE_SIZE].removesuffix("<non-verbose/>").rstrip()
             )
+
+
+@dataclass
+class _Compiled:
+    size: int
+    inner: LLMatcher | None = None
+    forced: list[int] = field(default_factory=list)
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class GrammarCompiler:
@@ -106,30 +134,25 @@ class GrammarCompiler:
         self._end_tokens = sorted(end_tokens)
         self._tokenizer: LLTokenizer | None = None
         self._tokenizer_lock = threading.Lock()
-        self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()
+        self._compiled: dict[str, _Compiled] = {}  # The least recently used is first.
         self._compiled_lock = threading.Lock()
 
     def compile(self, grammar: str) -> Matcher:
         """Blocks, mostly without the GIL."""
         from llguidance import LLMatcher, LLParserLimits
 
+        tokenizer, limits = self._indexed(), LLParserLimits(verbose_errors=False)
         with self._compiled_lock:
-            if grammar in self._compiled:
-                self._compiled.move_to_end(grammar)
-                return self._matcher(grammar, self._compiled[grammar].deep_copy())
-
-        inner = LLMatcher(self._indexed(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        self._matcher(grammar, inner).mask()  # The first is the slowest, and fails for some that compile.
-        with self._compiled_lock:
-            self._compiled[grammar] = inner
-            if len(self._compiled) > _CACHE_SIZE:
-                self._compiled.popitem(last=False)
-            return self._matcher(grammar, inner.deep_copy())
-
-    def _matcher(self, grammar: str, inner: LLMatcher) -> Matcher:
-        mask_bytes = (len(self._vocabulary.tokens) + 31) // 32 * 4
-        # Copies share one lexer, which stays warm between requests but never recovers from an error.
-        return Matcher(inner, mask_bytes, on_error=partial(self._forget, grammar))
+            entry = self._compiled.pop(grammar, None) or _Compiled(_BYTES_PER_CHARACTER * len(grammar))
+            self._compiled[grammar] = entry
+        mask_bytes, on_growth = (len(self._vocabulary.tokens) + 31) // 32 * 4, partial(self._grow, entry)
+        with entry.lock:  # Requests that arrive together with one grammar compile it once.
+            if entry.inner is None:
+                inner = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+                first = Matcher(inner, mask_bytes, on_growth, None)
+                first.mask()  # The first is the slowest, and fails for some that compile.
+                entry.inner, entry.forced = inner, first.forced()
+            return Matcher(entry.inner.deep_copy(), mask_bytes, on_growth, deque(entry.forced))
 
     def _indexed(self) -> LLTokenizer:
         """llguidance holds the GIL while it indexes the vocabulary, so only those who use grammars pay."""
@@ -142,9 +165,13 @@ class GrammarCompiler:
                 self._tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=self._end_tokens)
             return self._tokenizer
 
-    def _forget(self, grammar: str) -> None:
+    def _grow(self, entry: _Compiled, size: int) -> None:
         with self._compiled_lock:
-            self._compiled.pop(grammar, None)
+            entry.size += size
+            cache = self._compiled
+            while len(cache) > _CACHE_SIZE or sum(other.size for other in cache.values()) >= _CACHE_BYTES:
+                too_large = (grammar for grammar, other in cache.items() if other.size >= _CACHE_BYTES)
+                del cache[next(too_large, next(iter(cache)))]
 
 
 class _Vocabulary:

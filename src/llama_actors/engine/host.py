@@ -1,4 +1,4 @@
-"""Weights and the engines over them."""
+"""A host: the weights, and a decode thread for each engine over them."""
 
 import os
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from llama_actors.engine.backend import Backend, Weights
 from llama_actors.engine.cache.disk import SnapshotFolder
 from llama_actors.engine.cache.prefixes import PrefixCache
-from llama_actors.engine.engine import Engine, EngineCommand
+from llama_actors.engine.engine import Compiled, Engine, EngineCommand
 from llama_actors.engine.grammar import GrammarError, Matcher
 from llama_actors.engine.protocol import (
     Cancel,
@@ -25,7 +25,10 @@ from llama_actors.engine.protocol import (
     Submit,
     WeightsSettings,
 )
-from llama_actors.engine.threads import Chores, failure_and_traceback, start_thread, wait_for_work
+from llama_actors.engine.threads import WorkQueue, failure_and_traceback, start_thread, wait_for_work
+
+_GRAMMAR_THREADS = 4
+"""So that a grammar that takes seconds to compile does not hold up the others."""
 
 
 class ModelHost:
@@ -76,9 +79,9 @@ class ModelHost:
 
 class DecodeThread:
     def __init__(
-        self, order: Open, weights: Weights, folder: SnapshotFolder | None, emit: Callable[[Event], None]
+        self, opening: Open, weights: Weights, folder: SnapshotFolder | None, emit: Callable[[Event], None]
     ) -> None:
-        self._order = order
+        self._opening = opening
         self._weights = weights
         self._folder = folder
         self._emit = emit
@@ -86,8 +89,8 @@ class DecodeThread:
         self._running: tuple[Engine, Backend] | None = None
         self._stopping = self._busy = self.closed = False
         self._steps = 0
-        self._compiler = Chores(f"grammars-{order.engine}")
-        self._thread = start_thread(f"decode-{order.engine}", self._main)
+        self._compiler = WorkQueue(f"grammars-{opening.engine}", _GRAMMAR_THREADS)
+        self._thread = start_thread(f"decode-{opening.engine}", self._main)
 
     @property
     def pulse(self) -> int | None:
@@ -121,10 +124,10 @@ class DecodeThread:
         self._compiler.finish()
         self._running = None  # The last reference: the context is freed here, before anyone is told.
         self._pass_on_log()
-        self._emit(Closed(self._order.engine, *failure))
+        self._emit(Closed(self._opening.engine, *failure))
 
     def _serve(self) -> None:
-        number, settings = self._order.engine, self._order.settings
+        number, settings = self._opening.engine, self._opening.settings
         backend = self._weights.open(settings)
         folder = self._folder if self._folder and self._folder.open() else None
         cache = PrefixCache(backend, folder, self._wake, self._emit)
@@ -144,7 +147,7 @@ class DecodeThread:
 
         self._busy = False
         engine.handle([command for command in self._take_commands() if isinstance(command, Forget)])
-        cache.hibernate()
+        cache.save_to_disk()
 
     def _take_commands(self, first: EngineCommand | None = None) -> list[EngineCommand]:
         taken = [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
@@ -158,7 +161,7 @@ class DecodeThread:
             matcher.replay(request.generated)
             return matcher
 
-        return self._compiler.add(compile_grammar, self._wake)
+        return self._compiler.add(compile_grammar, lambda: self._inbox.put(Compiled(request.request)))
 
     def _pass_on_log(self) -> None:
         for line in self._weights.drain_log():

@@ -11,6 +11,9 @@ from llama_actors.engine.protocol import Ending, Output, Sample, Submit
 from llama_actors.engine.text import TextAssembler
 from llama_actors.engine.tokens import pack
 
+MOST_FORCED_TOKENS = 512
+"""How many tokens a grammar may add to a job in one step. Later steps add the rest."""
+
 
 class Job:
     """Everything here follows from the tokens so far, which is why pausing and resuming are cheap."""
@@ -19,20 +22,23 @@ class Job:
         self.request = request
         self.urgency = (-request.priority, arrival)
         """Lowest first."""
-        self.tokens = pack(request.prompt)
+        self.tokens = pack()
+        """Empty until `load_tokens`, so that thousands of jobs can arrive in one step."""
         self.claim = Claim(request.scope, request.owner, self.tokens, set(request.boundaries))
         self.leader: tuple[Job, int] | None = None
         """A job that is about to compute this many of our tokens."""
         self.was_paused = False
         self.steps_passed_over = 0
+        self.guess: list[int] = []
+        """What the drafter expects this step to sample."""
         self.hits = self.guesses = 0.0
-        """Of recent draft tokens."""
+        """How many recent draft tokens were right, and how many there were."""
         self._backend = backend
         self.matcher: Matcher | None = None
         self._grammar_error = ""
         self._text = TextAssembler(request.stop)
-        for token in request.generated:
-            self._append(token)
+        if request.generated:
+            self._text.resume(map(self._piece, reversed(request.generated)))
 
     @property
     def produced(self) -> int:
@@ -51,6 +57,10 @@ class Job:
     def remaining(self) -> int:
         """Tokens to decode before the next can be sampled. A running stream has one."""
         return len(self.tokens) - self.computed
+
+    def load_tokens(self) -> None:
+        if not self.tokens:
+            self.tokens += pack([*self.request.prompt, *self.request.generated])
 
     def start_sampling(self) -> None:
         """The sampler follows only the tokens that it chose itself, so after any others it starts anew."""
@@ -79,7 +89,7 @@ class Job:
             output.accepted = max(len(output.samples) - 1, 0)  # The last is not decoded yet, so was no draft.
             # A forced token has no logprob, so a request that wants them samples every token.
             if self.matcher and not output.ending and self.request.sampling.logprobs is None:
-                self._keep(((token, 0.0, []) for token in self.matcher.forced()), output)
+                self._keep(((token, 0.0, []) for token in self.matcher.forced(MOST_FORCED_TOKENS)), output)
         except GrammarError as error:
             output.error = str(error)
             self.end(output, "refused")
@@ -103,7 +113,8 @@ class Job:
         if self.matcher:
             self.matcher.accept([token])
         output.samples.append(sample)
-        output.text += self._append(token)
+        self.tokens.append(token)
+        output.text += self._text.add(self._piece(token))
         if (
             self._text.stopped
             or token in self._backend.end_tokens
@@ -112,8 +123,7 @@ class Job:
             return "stop"
         return None if self.allowance else "length"
 
-    def _append(self, token: int) -> str:
-        self.tokens.append(token)
+    def _piece(self, token: int) -> bytes:
         if token in self._backend.end_tokens:
-            return ""
-        return self._text.add(self._backend.piece(token, control=token in self.request.markers))
+            return b""
+        return self._backend.piece(token, control=token in self.request.markers)

@@ -246,7 +246,7 @@ class Host(Protocol):
 
 
 class HostSpec(Struct, frozen=True):
-    """A recipe for a host, which can be sent to another process. Its class must be importable there."""
+    """Says how to build a host. It can be sent to another process. Its class must be importable there."""
 
     commands: ClassVar[Any]
     events: ClassVar[Any]

@@ -9,12 +9,46 @@ from llama_actors.engine.backend import Backend, Entry, Masks
 from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.grammar import Matcher
 from llama_actors.engine.job import Job
-from llama_actors.engine.pacing import TILE_ROWS, Pacer
 from llama_actors.engine.protocol import ContextSettings, Ending, Output, Sample, Submit
 from llama_actors.engine.speculation import Speculator
 
+TILE_ROWS = 64
+"""llama.cpp's CPU attention works on tiles of this many rows, and is slower below one."""
+_BLOCK_ROWS = 4
+"""Its matrix products work on blocks of this many, and read the weights again for any left over."""
+_FEWEST_PROMPT_ROWS = 16
+_STRETCH_ALONE = 3
+_STRETCH_BESIDE_STREAMS = 1.25
+"""How many times its budget a step may take for the sake of a whole tile."""
 _MOST_STEPS_PASSED_OVER = 4
 _MOST_MASKED_CELLS = 256
+
+
+class Pacer:
+    """Keeps a step that holds prompt tokens near a time budget.
+
+    The budget bounds both how long a running stream stalls and how long a newcomer waits.
+    """
+
+    def __init__(self, budget_seconds: float, batch_size: int) -> None:
+        self._budget_seconds = budget_seconds
+        self._batch_size = batch_size
+        self._row_seconds = budget_seconds / TILE_ROWS if budget_seconds < float("inf") else 0
+
+    def rows(self, streams: int, *, holds_up_streams: bool) -> int:
+        """How many tokens the next step may hold, `streams` of them being running streams'."""
+        affordable = min(self._budget_seconds / max(self._row_seconds, 1e-9), 2 * self._batch_size)
+        stretch = _STRETCH_BESIDE_STREAMS if holds_up_streams else _STRETCH_ALONE
+        if affordable * stretch >= TILE_ROWS:
+            rows = max(int(affordable) // TILE_ROWS, 1) * TILE_ROWS
+        else:  # The time measured may be that of tiles, and rows without one cost up to twice as much.
+            rows = min(int(affordable), TILE_ROWS // 2) // _BLOCK_ROWS * _BLOCK_ROWS
+        return min(max(rows, streams + _FEWEST_PROMPT_ROWS), self._batch_size)
+
+    def record(self, rows: int, prompt_rows: int, seconds: float) -> None:
+        # A smaller step is mostly fixed cost, and would make rows look dearer than they are.
+        if prompt_rows >= _FEWEST_PROMPT_ROWS:
+            self._row_seconds += (seconds / rows - self._row_seconds) / 2
 
 
 @dataclass(slots=True)
@@ -66,7 +100,7 @@ class Scheduler:
         self._jobs: dict[int, Job] = {}
         self._arrivals = count()
         self._unannounced: set[Job] = set()
-        self._cramped = self._streams_had_turn = False
+        self._cache_was_full = self._streams_had_turn = False
 
     def submit(self, request: Submit) -> None:
         """A request with a grammar joins the waiting line only at `set_matcher`."""
@@ -89,9 +123,9 @@ class Scheduler:
 
     def plan(self) -> Step:
         step = Step()
-        if not (self._cramped and any(job.claim.slot for job in self._admission.admitted)):
+        if not (self._cache_was_full and any(job.claim.slot for job in self._admission.admitted)):
             self._unannounced.update(self._admission.seat())
-        self._cramped = False
+        self._cache_was_full = False
         while not self._cache.make_room(max(len(streams := self._seated(streaming=True)), 1)):
             step.paused.append(self._pause())
         step.streams = [Part(job, [job.tokens[-1]]) for job in streams]
@@ -151,9 +185,9 @@ class Scheduler:
             if output.ending:
                 self._finish(self._jobs[output.request])
 
-    def relieve(self) -> list[int]:
+    def handle_full_cache(self) -> list[int]:
         """The run found no room, whatever our own count of cells says. Return whom that pauses."""
-        self._cramped = True  # Or the next plan would undo this at once.
+        self._cache_was_full = True  # Or the next plan would undo this at once.
         return [] if self._cache.evict_one() else [self._pause()]
 
     def record(self, step: Step, seconds: float) -> None:

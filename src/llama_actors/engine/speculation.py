@@ -11,6 +11,8 @@ from llama_actors.engine.job import Job
 from llama_actors.engine.tokens import Tokens
 
 _MATCH_LENGTHS = (8, 4, 2)
+_MOST_SEARCHES = 16
+"""The search is in bytes, so it may find matches that straddle tokens, and a prompt may be full of them."""
 _STEPS_TO_FORGET = 2000
 """So that one slow step cannot rule a length out for good."""
 _LEAST_GAIN = 1.1
@@ -53,10 +55,12 @@ def _continuation(tokens: Tokens, count: int) -> list[int]:
     data, width = tokens.tobytes(), tokens.itemsize
     for length in _MATCH_LENGTHS:
         ending = data[-length * width :]
-        at = data.rfind(ending, 0, len(data) - width)
-        while at >= 0 and at % width:
+        at = len(data) - width - len(ending) + 1
+        for _ in range(_MOST_SEARCHES):
             at = data.rfind(ending, 0, at + len(ending) - 1)
-        if at >= 0:
+            if at < 0 or at % width == 0:
+                break
+        if at >= 0 and at % width == 0:
             # A match close to the end means a loop, so what follows it repeats.
             following = tokens[at // width + length :][:count].tolist()
             return (following * count)[:count]
@@ -70,13 +74,11 @@ class Speculator:
         self._drafter = HeadDrafter(backend) if backend.limits.drafter == "mtp" else LookupDrafter()
         self._longest = backend.limits.draft_tokens
         self._adaptive = adaptive
-        self._guesses: dict[Job, list[int]] = {}
         self._steps = 0
         self._plain_seconds: dict[int, float] = {}  # A step without drafts, by its number of streams.
         self._costs: dict[tuple[int, int], float] = {}  # By streams, and drafts for each.
 
     def draft(self, streams: list[Job], spare_rows: int) -> dict[Job, list[int]]:
-        self._guesses = {}
         if not self._longest:
             return {}
         self._steps += 1
@@ -85,13 +87,14 @@ class Speculator:
         for job in streams:
             lengths[job] = min(self._best_length(job, len(streams)), job.allowance - 1, spare_rows)
             spare_rows -= lengths[job]
-        if wanted := [(job, length or 1) for job, length in lengths.items() if length or probe]:
-            guesses = self._drafter.draft(wanted)
-            self._guesses = {job: guess for (job, _), guess in zip(wanted, guesses, strict=True)}
-        return {job: guess[: lengths[job]] for job, guess in self._guesses.items()}
+        wanted = [(job, length or 1) for job, length in lengths.items() if length or probe]
+        for (job, _), guess in zip(wanted, self._drafter.draft(wanted) if wanted else [], strict=True):
+            job.guess = guess
+        return {job: job.guess[: lengths[job]] for job, _ in wanted}
 
     def score(self, job: Job, sampled: list[int]) -> None:
-        for guessed, token in zip(self._guesses.get(job, ()), sampled, strict=False):
+        guess, job.guess = job.guess, []
+        for guessed, token in zip(guess, sampled, strict=False):
             job.hits = job.hits * _MEMORY + (guessed == token)
             job.guesses = job.guesses * _MEMORY + 1
 

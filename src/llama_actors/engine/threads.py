@@ -28,34 +28,40 @@ def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-class Chores:
-    """Does slow work for a decode thread, in order, on a thread that starts with the first.
+class WorkQueue:
+    """Does slow work for a decode thread, in order of arrival, on threads that start when they are needed.
 
     `ThreadPoolExecutor` refuses work once the interpreter begins to exit, which is when snapshots are saved.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, most_threads: int = 1) -> None:
         self._name = name
+        self._most_threads = most_threads
         self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._unfinished: set[Future[Any]] = set()
+        self._threads: list[threading.Thread] = []
 
-    def add(self, work: Callable[[], Result], wake: Callable[[], None] = lambda: None) -> Future[Result]:
+    def add(self, work: Callable[[], Result], on_done: Callable[[], None] = lambda: None) -> Future[Result]:
         """Calls must not overlap."""
         future: Future[Result] = Future()
-        future.add_done_callback(lambda _: wake())
-        self._thread = self._thread or start_thread(self._name, self._work)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        future.add_done_callback(lambda _: on_done())
+        if len(self._threads) < min(len(self._unfinished), self._most_threads):
+            self._threads.append(start_thread(self._name, self._work))
         self._queue.put((work, future))
         return future
 
     def finish(self) -> None:
-        if thread := self._thread:
-            self._queue.put(None)
+        self._queue.put(None)
+        for thread in self._threads:
             thread.join()
 
     def _work(self) -> None:
-        while chore := self._queue.get():
-            _do(*chore)
-            del chore  # It may hold a snapshot.
+        while task := self._queue.get():
+            _do(*task)
+            del task  # It may hold a snapshot.
+        self._queue.put(None)  # The other threads need to see it too.
 
 
 def _do(work: Callable[[], Result], future: Future[Result]) -> None:

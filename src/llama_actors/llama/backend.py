@@ -1,4 +1,4 @@
-"""A llama.cpp context, as an engine's backend."""
+"""llama.cpp under an engine: the weights that a host opens contexts on, and a context as a backend."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +14,12 @@ from llama_actors.engine.host import ModelHost
 from llama_actors.engine.protocol import Command, ContextSettings, Event, HostSpec, Limits, Sample, Sampling
 from llama_actors.errors import LoadError
 from llama_actors.llama import sizing
-from llama_actors.llama.devices import choose_gpus, room_for_cache
+from llama_actors.llama.devices import all_devices, choose_gpus, room_for_cache
 from llama_actors.llama.weights import LazyWeights, check_files, identity
+
+_ADAPTIVE_DRAFT_TOKENS = 15
+_ADAPTIVE_DRAFT_TOKENS_WITH_STATE = 3
+"""For an MTP head, which drifts; and for recurrent models, which keep a state for every draft."""
 
 
 class LlamaContext:
@@ -77,11 +81,6 @@ def _losing_state() -> Iterator[None]:
         raise StateLost(str(error)) from None
 
 
-_ADAPTIVE_DRAFT_TOKENS = 15
-_ADAPTIVE_DRAFT_TOKENS_WITH_STATE = 3
-"""For an MTP head, which drifts; and for recurrent models, which keep a state for every draft."""
-
-
 class ModelHostSpec(HostSpec, frozen=True):
     commands = Command
     events = Event
@@ -117,12 +116,19 @@ class LlamaWeights(LazyWeights):
     ) -> LlamaContext:
         parameters = _parameters(settings)
         bytes_per_token, recurrent_bytes, window_bytes = _measure(model, parameters)
+        if head:
+            try:
+                _native.Context(
+                    model, parameters, head
+                )  # This small context has just worked without the head.
+            except _native.NativeError as error:
+                raise self.refusal(f"{error}; give this model's own head, or set speculation='off'") from None
         drafts = settings.draft_tokens
         if drafts is None:
             drafts = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if head or recurrent_bytes else _ADAPTIVE_DRAFT_TOKENS
         footprint = sizing.Footprint(bytes_per_token, recurrent_bytes * (1 + drafts) + window_bytes)
         memory_bytes = sizing.memory_bytes()
-        gpus = choose_gpus(self.settings, _native.devices())
+        gpus = choose_gpus(self.settings, all_devices())
         room = room_for_cache(
             self.settings,
             gpus,
@@ -177,14 +183,8 @@ def _parameters(settings: ContextSettings) -> _native.ContextParameters:
     parameters = _native.ContextParameters()
     parameters.threads = settings.threads or sizing.usable_cores()
     parameters.key_type, parameters.value_type = settings.kv_type
-    for name in (
-        "flash_attention",
-        "rope_scaling",
-        "rope_factor",
-        "rope_base",
-        "rope_original_context",
-        "adapters",
-    ):
+    parameters.flash_attention, parameters.adapters = settings.flash_attention, settings.adapters
+    for name in ("rope_scaling", "rope_factor", "rope_base", "rope_original_context"):
         setattr(parameters, name, getattr(settings, name))
     return parameters
 

@@ -1,4 +1,4 @@
-"""Which devices hold a model's layers, and how much room that leaves for its cache."""
+"""The devices of this build, which of them hold a model's layers, and the room left for its cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +9,12 @@ from llama_actors.engine.protocol import WeightsSettings
 from llama_actors.errors import LoadError
 
 GPU_ADVICE = "reinstall with CMAKE_ARGS='-DGGML_CUDA=ON' (or -DGGML_VULKAN=ON) and pip's --no-cache-dir"
-_GPU_GENEROSITY = 4
+_GPU_MEMORY_FACTOR = 4
 """The defaults take a modest part of a machine's memory, but little else wants what is left on a GPU."""
+
+has_gpu = _native.supports_gpu
+backend_features = _native.backend_features
+llama_version = _native.version
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Room:
     """Who could not hold its part of more than `most_bytes`."""
 
 
-def has_gpu() -> bool:
-    return _native.supports_gpu()
+def all_devices() -> list[Device]:
+    return _native.devices()
 
 
 def gpus_among(devices: Sequence[Device]) -> list[Device]:
@@ -71,7 +75,7 @@ def room_for_cache(
             # A server's CPU calls all of its memory free, whatever it holds.
             spare_bytes = max(min(gpu.free_bytes, gpu.total_bytes - weights_bytes * part), 0)
             rooms.append(
-                Room(int(_GPU_GENEROSITY * spare_bytes / part), int(gpu.total_bytes / part), label(gpu))
+                Room(int(_GPU_MEMORY_FACTOR * spare_bytes / part), int(gpu.total_bytes / part), label(gpu))
             )
     if part := 1 - offloaded if rooms else 1:
         rooms.append(Room(int(memory_bytes / part), int(memory_bytes / part), "this machine"))

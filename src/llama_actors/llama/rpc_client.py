@@ -1,4 +1,4 @@
-"""Makes RPC servers' devices this process's own. The process must be one that can be lost."""
+"""Greets RPC servers and adds their devices. Only in a worker: losing a server ends the process."""
 
 import os
 import socket
@@ -18,6 +18,14 @@ STALL_SECONDS = 120.0
 """Progress is reported between tensors, and one of them can be a gigabyte."""
 _STALL_SECONDS_ONCE_CANCELLED = 2.0
 _TICK_SECONDS = 0.1
+HANDSHAKE_SECONDS = 5.0
+
+# A request is a command, a size and that many bytes; a reply has no command. Offering no capabilities
+# keeps the connection on TCP.
+_HELLO = struct.pack("<BQ24x", 14, 24)
+_SIZE = struct.Struct("<Q")
+_LONGEST_REPLY_BYTES = 256
+_REMEDY = "run the same version of llama-actors there, as `llama-actors rpc-worker`"
 
 
 def add_servers(settings: WeightsSettings, monitor: _native.LoadMonitor) -> None:
@@ -71,16 +79,6 @@ def _wait_for_servers(settings: WeightsSettings, monitor: _native.LoadMonitor) -
             if time.monotonic() > deadline:
                 raise LoadError(f"after {settings.rpc_patience_seconds:g} s of waiting, {absence}") from None
         time.sleep(2 * _TICK_SECONDS)
-
-
-HANDSHAKE_SECONDS = 5.0
-
-# A request is a command, a size and that many bytes; a reply has no command. Offering no capabilities
-# keeps the connection on TCP.
-_HELLO = struct.pack("<BQ24x", 14, 24)
-_SIZE = struct.Struct("<Q")
-_LONGEST_REPLY_BYTES = 256
-_REMEDY = "run the same version of llama-actors there, as `llama-actors rpc-worker`"
 
 
 def protocol_version() -> tuple[int, ...]:

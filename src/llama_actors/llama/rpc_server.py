@@ -10,9 +10,25 @@ from contextlib import suppress
 
 from llama_actors import _native
 from llama_actors.engine.threads import start_thread
+from llama_actors.llama.devices import all_devices, gpus_among
 
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 """A minute in all. The first is Linux's name for what the second is on macOS."""
+
+
+def devices_to_serve(names: list[str]) -> list[_native.Device]:
+    devices = all_devices()
+    if not names:
+        return gpus_among(devices) or [device for device in devices if device.kind == "cpu"]
+    by_name = {device.name: device for device in devices}
+    for name in names:
+        if name not in by_name:
+            raise ValueError(f"there is no device called {name!r}; this build finds {', '.join(by_name)}")
+    return [by_name[name] for name in dict.fromkeys(names)]
+
+
+def drain_problems() -> list[str]:
+    return [line for level, line in _native.drain_log() if level != "debug"]
 
 
 def free_address(host: str, port: int) -> tuple[str, int]:

@@ -53,32 +53,27 @@ def check_fits(sizes: Sizes, footprint: Footprint, room: Room) -> None:
 
 
 def memory_bytes() -> int:
-    """Physical memory, or the container's limit."""
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *_numbers_in("/sys/fs/cgroup/memory.max")])
+    """Physical memory, or the tightest limit of this process's cgroup and of those above it."""
+    import proclimits  # It is slow to import.
+
+    budget = proclimits.get_memory_budget()
+    return budget.limit if budget else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def usable_cores() -> int:
     """llama.cpp's threads wait for each other, so more of them than real cores makes it slower."""
+    import proclimits
+
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = len(
-        {_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus_list") or cpu for cpu in allowed}
-    )
-    match _numbers_in("/sys/fs/cgroup/cpu.max"):
-        case [quota, period]:
-            return min(cores, math.ceil(quota / period))
-    return cores
+    cores = len(set(map(_core_of, allowed)))
+    return min(cores, math.ceil(proclimits.get_cpu_limit() or cores))
 
 
-def _read(path: str) -> str:
+def _core_of(cpu: int) -> str:
     try:
-        return Path(path).read_text()
+        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus_list").read_text()
     except OSError:
-        return ""
-
-
-def _numbers_in(path: str) -> list[int]:
-    return [int(word) for word in _read(path).split() if word.isdigit()]
+        return str(cpu)
 
 
 def _clamp(value: int, low: int, high: int) -> int:

@@ -1,4 +1,4 @@
-"""Weights that are loaded once, by whichever thread first wants a context on them."""
+"""A model's files: loading them once for all of a host's contexts, and noticing when they change."""
 
 import hashlib
 import os
@@ -13,14 +13,25 @@ from msgspec.structs import replace
 from llama_actors import _native
 from llama_actors.engine.protocol import ContextSettings, Level, Logged, Signature, WeightsSettings
 from llama_actors.errors import LoadError
-from llama_actors.llama.devices import choose_gpus
+from llama_actors.llama.devices import all_devices, choose_gpus
 from llama_actors.llama.rpc_client import add_servers, leaving_if_stalled
 
 _LEVELS: dict[str, Level] = {"debug": "debug", "warning": "info", "error": "error"}
 """llama.cpp warns of much that is as it should be, such as a cache larger than one context."""
+_UNSUPPORTED_HEADS = ("gemma4-assistant", "eagle3", "dflash")
+"""Draft models that read the target's memory or inner layers."""
+_LOADING_ADVICE = {
+    "unknown": "it may need a newer llama.cpp than this package was built with",
+    "split buffers": "set split_mode='layer'",
+    "unable to allocate": "lower gpu_layers, change tensor_split, or take a smaller quantization",
+}
+_CONTEXT_ADVICE = {"alloc": "lower context_size, cache_size, batch_size or gpu_layers"}
+"""Both are keyed by words of llama.cpp's log, because it has no error codes."""
 
 
 class LazyWeights:
+    """Loaded by whichever thread first wants a context."""
+
     def __init__(self, settings: WeightsSettings) -> None:
         self.settings = settings
         self._monitor = _native.LoadMonitor()
@@ -56,26 +67,11 @@ class LazyWeights:
                 with leaving_if_stalled(self.settings, self._monitor):
                     yield self._loaded
             except (_native.NativeError, ValueError) as error:
-                path = os.fsdecode(self.settings.parts[0])
-                raise LoadError(f"cannot open {path}: {error}{_advice(error)}") from None
+                advice = "".join(f"; {text}" for sign, text in _CONTEXT_ADVICE.items() if sign in str(error))
+                raise self.refusal(f"{error}{advice}") from None
 
-
-def _advice(error: Exception) -> str:
-    if "MTP" in str(error):
-        return "; give this model's own head, or set speculation='off'"
-    if "alloc" in str(error):
-        return "; lower context_size, cache_size, batch_size or gpu_layers"
-    return ""
-
-
-_UNDRIVEN_HEADS = ("gemma4-assistant", "eagle3", "dflash")
-"""Draft models that read the target's memory or inner layers."""
-_ADVICE = {
-    "unknown": "it may need a newer llama.cpp than this package was built with",
-    "split buffers": "set split_mode='layer'",
-    "unable to allocate": "lower gpu_layers, change tensor_split, or take a smaller quantization",
-}
-"""By what llama.cpp's message holds, since it has no codes."""
+    def refusal(self, reason: str) -> LoadError:
+        return LoadError(f"cannot open {os.fsdecode(self.settings.parts[0])}: {reason}")
 
 
 def load_weights(
@@ -167,7 +163,7 @@ def _load(
             return _native.Model(
                 path,
                 load_mtp=mtp,
-                devices=[gpu.name for gpu in choose_gpus(settings, _native.devices())],
+                devices=[gpu.name for gpu in choose_gpus(settings, all_devices())],
                 gpu_layers=-1 if settings.gpu_layers is None else settings.gpu_layers,
                 split_mode=settings.split_mode,
                 tensor_split=settings.tensor_split,
@@ -180,7 +176,7 @@ def _load(
 def _check_sidecar(path: bytes) -> None:
     if not _has_head(tensor_names((path,))):
         raise LoadError(f"{os.fsdecode(path)} holds no MTP head; give the sidecar published with this model")
-    if (kind := load_vocabulary(path).metadata().get("general.architecture")) in _UNDRIVEN_HEADS:
+    if (kind := load_vocabulary(path).metadata().get("general.architecture")) in _UNSUPPORTED_HEADS:
         raise LoadError(
             f"{os.fsdecode(path)} is a {kind} head, which is not supported; set speculation='auto'"
         )
@@ -199,7 +195,7 @@ def _has_head(names: list[str]) -> bool:
 
 def _unloadable(path: bytes, error: Exception) -> LoadError:
     advice = next(
-        (advice for sign, advice in _ADVICE.items() if sign in str(error)),
+        (advice for sign, advice in _LOADING_ADVICE.items() if sign in str(error)),
         "if the file is truncated or damaged, download it again",
     )
     return LoadError(f"{os.fsdecode(path)}: {error}; {advice}")

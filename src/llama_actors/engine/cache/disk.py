@@ -1,31 +1,112 @@
 """The disk tier. Decode threads consult its index; a thread of its own does all of its I/O.
 
 A file is named by its key, a random part and a digest of its owner, so erasing a session reads no files.
+It holds a preamble, a header, the state and each checkpoint. The header and the body have a checksum each,
+so that a folder can be indexed without reading the bodies.
 """
 
-import errno
 import hashlib
 import os
 import secrets
+import struct
 import threading
 import time
-from collections.abc import Callable, Collection
+import zlib
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import BinaryIO
 
-from llama_actors.engine.cache.shelf import Saved, Shelf, Snapshot
-from llama_actors.engine.cache.snapshot_format import DamagedSnapshot, Header, encode, read_body, read_header
+import msgspec
+
+from llama_actors.engine.backend import Blob
+from llama_actors.engine.cache.index import Saved, Snapshot, SnapshotIndex
 from llama_actors.engine.protocol import Level, Logged
-from llama_actors.engine.threads import Chores, encodable
-from llama_actors.engine.tokens import Tokens
+from llama_actors.engine.threads import WorkQueue, encodable
+from llama_actors.engine.tokens import Tokens, pack
 from llama_actors.errors import LoadError
 
+_MAGIC = b"LLAKV\x00\x00\x01"  # The last byte is the format's version.
+_PREAMBLE = struct.Struct("<8sII")  # magic, header size, header checksum
+_CHECKSUM = struct.Struct("<I")
+_LARGEST_HEADER_BYTES = 1 << 27
 _MOST_UNWRITTEN_BYTES = 1 << 29
 _ABANDONED_AFTER_SECONDS = 600
 _SCAN_SECONDS = 2
 _NAME_PATTERN = f"{'[0-9a-f]' * 16}-{'[0-9a-f]' * 16}"
+
+
+class DamagedSnapshot(Exception):
+    pass
+
+
+class Header(msgspec.Struct, frozen=True):
+    key: str
+    """A digest of the context's fingerprint and the cache scope."""
+    owner: str | None
+    token_bytes: bytes
+    state_size: int
+    checkpoint_sizes: dict[int, int]
+
+    @classmethod
+    def of(cls, key: str, snapshot: Snapshot) -> "Header":
+        sizes = {at: len(state) for at, state in snapshot.checkpoints.items()}
+        return cls(key, snapshot.owner, snapshot.tokens.tobytes(), len(snapshot.state), sizes)
+
+    @property
+    def tokens(self) -> Tokens:
+        tokens = pack()
+        tokens.frombytes(self.token_bytes)
+        return tokens
+
+    @property
+    def file_size(self) -> int:
+        body = self.state_size + sum(self.checkpoint_sizes.values())
+        return _PREAMBLE.size + len(msgspec.msgpack.encode(self)) + body + _CHECKSUM.size
+
+
+def encode(header: Header, snapshot: Snapshot) -> Iterator[Blob]:
+    encoded = msgspec.msgpack.encode(header)
+    yield _PREAMBLE.pack(_MAGIC, len(encoded), zlib.crc32(encoded)) + encoded
+    checksum = 0
+    for blob in (snapshot.state, *snapshot.checkpoints.values()):
+        checksum = zlib.crc32(blob, checksum)
+        yield blob
+    yield _CHECKSUM.pack(checksum)
+
+
+def read_header(file: BinaryIO) -> Header:
+    magic, size, checksum = _PREAMBLE.unpack(_read(file, _PREAMBLE.size))
+    if magic != _MAGIC or size > _LARGEST_HEADER_BYTES:
+        raise DamagedSnapshot("it is not a snapshot in this version's format")
+    encoded = _read(file, size)
+    if zlib.crc32(encoded) != checksum:
+        raise DamagedSnapshot("its header fails its checksum")
+    try:
+        return msgspec.msgpack.decode(encoded, type=Header)
+    except msgspec.DecodeError as error:
+        raise DamagedSnapshot(f"its header is malformed: {error}") from None
+
+
+def read_body(file: BinaryIO, header: Header, scope: str) -> Snapshot:
+    state = _read(file, header.state_size)
+    checkpoints: dict[int, Blob] = {at: _read(file, size) for at, size in header.checkpoint_sizes.items()}
+    checksum = 0
+    for blob in (state, *checkpoints.values()):
+        checksum = zlib.crc32(blob, checksum)
+    if _read(file, _CHECKSUM.size) != _CHECKSUM.pack(checksum):
+        raise DamagedSnapshot("its state fails its checksum")
+    return Snapshot(scope, header.owner, header.tokens, state, checkpoints)
+
+
+def _read(file: BinaryIO, size: int) -> bytes:
+    data = file.read(size)
+    if len(data) != size:
+        raise DamagedSnapshot("it is truncated")
+    return data
 
 
 def erase_snapshots(folder: Path, owner: str) -> None:
@@ -79,16 +160,16 @@ class SnapshotFolder:
         self._budget_bytes = budget_bytes
         self._log = log
         self._lock = threading.Condition()
-        self._shelf = Shelf[SnapshotFile]()
+        self._index = SnapshotIndex[SnapshotFile]()
         self._unwritten_bytes = 0
         self._to_forget: set[str] = set()  # Owners whose files the next scan erases.
-        self._chores = Chores("snapshots")
+        self._io = WorkQueue("snapshots")
         self._scanned_at = 0.0
         self._known: dict[str, SnapshotFile] = {}  # The files that were there at the last look.
 
     @property
     def size(self) -> int:
-        return self._shelf.size
+        return self._index.size
 
     def open(self) -> bool:
         """Return whether the folder can be used. If not, that is a `LoadError` unless it is optional."""
@@ -96,6 +177,8 @@ class SnapshotFolder:
             if self._usable is None:
                 try:
                     self._make()
+                    if self._optional:
+                        TemporaryFile(dir=self._path).close()  # It may exist and yet not be writable.
                 except OSError as error:
                     reason = f"cannot use {self._path} as cache_dir: {error.strerror}"
                     if not self._optional:
@@ -108,13 +191,13 @@ class SnapshotFolder:
             return self._usable
 
     def close(self) -> None:
-        self._chores.finish()
+        self._io.finish()
         if self._usable:
             self._scan()
 
     def near(self, fingerprint: str, scope: str, tokens: Tokens) -> list[SnapshotFile]:
         with self._lock:
-            return self._shelf.near(_key(fingerprint, scope), tokens)
+            return self._index.near(_key(fingerprint, scope), tokens)
 
     def put(self, fingerprint: str, snapshot: Snapshot, *, may_wait: bool = False) -> None:
         """When the disk has fallen behind, the snapshot is dropped rather than hold up a decode."""
@@ -127,24 +210,23 @@ class SnapshotFolder:
             )
             if has_room and entry.size <= self._budget_bytes:
                 self._unwritten_bytes += entry.size
-                self._delete(self._shelf.add(entry) + self._shelf.shrink(self._budget_bytes))
-                self._chores.add(partial(self._write, entry, header, snapshot))
+                for unwanted in self._index.add(entry) + self._index.shrink(self._budget_bytes):
+                    self._io.add(partial(_unlink, unwanted.path))
+                self._io.add(partial(self._write, entry, header, snapshot))
 
     def fetch(self, entry: SnapshotFile, scope: str, wake: Callable[[], None]) -> Future[Snapshot | None]:
         with self._lock:
-            return self._chores.add(partial(self._read, entry, scope), wake)
+            return self._io.add(partial(self._read, entry, scope), wake)
 
     def forget(self, owner: str) -> None:
         with self._lock:
-            self._shelf.remove_owner(owner)
+            self._index.remove_owner(owner)
             if not self._to_forget:  # One scan serves all that gather behind it.
-                self._chores.add(self._scan)
+                self._io.add(self._scan)
             self._to_forget.add(owner)
 
     def _make(self) -> None:
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if self._optional and not os.access(self._path, os.W_OK):
-            raise PermissionError(errno.EACCES, "it cannot be written")
 
     def _scan(self) -> None:
         with self._lock:
@@ -163,16 +245,16 @@ class SnapshotFolder:
         found = filter(None, map(self._inspect, names - self._known.keys()))
         oldest_first = sorted(found, key=lambda entry: entry.used_at)
         with self._lock:
-            for entry in filter(self._shelf.__contains__, vanished):
-                self._shelf.remove(entry)
+            for entry in filter(self._index.__contains__, vanished):
+                self._index.remove(entry)
             unwanted = []
             for entry in oldest_first:
                 self._known[entry.path.name] = entry
-                replaced = self._shelf.add(entry)
+                replaced = self._index.add(entry)
                 if replaced and replaced[0].used_at > entry.used_at:  # The session has moved on since.
-                    replaced = self._shelf.add(replaced[0])
+                    replaced = self._index.add(replaced[0])
                 unwanted += replaced
-            unwanted += self._shelf.shrink(self._budget_bytes)
+            unwanted += self._index.shrink(self._budget_bytes)
         for entry in unwanted:
             _unlink(entry.path)
 
@@ -192,7 +274,7 @@ class SnapshotFolder:
         # No fsync: a file that a power cut spoils fails its checksum, and is only a cache.
         unfinished = entry.path.with_suffix(".part")
         try:
-            if entry in self._shelf:  # It may have been forgotten or replaced while it waited.
+            if entry in self._index:  # It may have been forgotten or replaced while it waited.
                 self._make()
                 with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
                     file.writelines(encode(header, snapshot))
@@ -203,7 +285,7 @@ class SnapshotFolder:
         with self._lock:
             self._unwritten_bytes -= entry.size
             self._lock.notify_all()
-            wanted = entry in self._shelf
+            wanted = entry in self._index
         if not wanted:  # It was let go while it was being written.
             _unlink(entry.path)
         if time.monotonic() - self._scanned_at > _SCAN_SECONDS:
@@ -221,8 +303,8 @@ class SnapshotFolder:
             self._discard(entry.path, error, entry)
             return None
         with self._lock:
-            if entry in self._shelf:
-                self._shelf.touch(entry)
+            if entry in self._index:
+                self._index.touch(entry)
         return snapshot
 
     def _discard(self, path: Path, reason: Exception, entry: SnapshotFile | None = None) -> None:
@@ -231,12 +313,8 @@ class SnapshotFolder:
         self._log(Logged(level, "snapshot dropped", {"file": path.name, "reason": str(reason)}))
         _unlink(path)
         with self._lock:
-            if entry and entry in self._shelf:
-                self._shelf.remove(entry)
-
-    def _delete(self, entries: list[SnapshotFile]) -> None:
-        for entry in entries:
-            self._chores.add(partial(_unlink, entry.path))
+            if entry and entry in self._index:
+                self._index.remove(entry)
 
 
 def _key(fingerprint: str, scope: str) -> str:

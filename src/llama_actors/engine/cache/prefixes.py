@@ -1,14 +1,15 @@
-"""Gives each request a slot that holds the longest valid prefix of its tokens, wherever that was."""
+"""The context's slots, and how each job gets one with the longest prefix of its tokens in any tier."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain, count
 
-from llama_actors.engine.backend import Backend, StateLost
+from llama_actors.engine.backend import Backend, Blob, StateLost
 from llama_actors.engine.cache.disk import SnapshotFile, SnapshotFolder
-from llama_actors.engine.cache.shelf import Prefix, Shelf, Snapshot
-from llama_actors.engine.cache.slots import Slot, Slots
+from llama_actors.engine.cache.index import Prefix, Snapshot, SnapshotIndex
 from llama_actors.engine.protocol import Logged
 from llama_actors.engine.tokens import Tokens, common_length, pack
 
@@ -19,9 +20,74 @@ _RESTORE_ADVANTAGE_ON_GPU = 16
 """Restoring a token is at least this many times cheaper than computing it."""
 
 
+class Slot(Prefix):
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.scope = ""
+        self.owner = None
+        self.tokens = pack()
+        self.checkpoints: dict[int, Blob] = {}
+        self.busy = False
+        self.paused = False
+        self.last_used = 0
+
+
+class Slots:
+    """A cell that several slots share counts once.
+
+    Slots only ever share their beginnings, so the length that each pair shares says it all.
+    """
+
+    def __init__(self, count: int, cells: int) -> None:
+        self.all = [Slot(index) for index in range(count)]
+        self.cells = cells
+        self.used = 0
+        self._shared = [[0] * count for _ in range(count)]
+
+    def own_cells(self, slot: Slot) -> int:
+        return len(slot.tokens) - max(self._shared[slot.index])
+
+    def cells_of(self, slots: list[Slot]) -> int:
+        return sum(
+            len(slot.tokens)
+            - max((self._shared[slot.index][other.index] for other in slots[:place]), default=0)
+            for place, slot in enumerate(slots)
+        )
+
+    def extend(self, slot: Slot, tokens: Tokens) -> None:
+        slot.tokens += tokens
+        self.used += len(tokens)
+
+    def cut(self, slot: Slot, length: int) -> None:
+        self.used -= min(self.own_cells(slot), len(slot.tokens) - length)
+        del slot.tokens[length:]
+        slot.checkpoints = {at: state for at, state in slot.checkpoints.items() if at <= length}
+        self._set_shared(slot, [min(shared, length) for shared in self._shared[slot.index]])
+
+    def copy(self, source: Slot, target: Slot) -> None:
+        self.cut(target, 0)
+        target.tokens, target.checkpoints = source.tokens[:], source.checkpoints.copy()
+        self._share(source, target, len(source.tokens))
+
+    def deduplicate(self, source: Slot, target: Slot, length: int) -> None:
+        """The target shares nothing yet."""
+        self.used -= length
+        self._share(source, target, length)
+
+    def _share(self, source: Slot, target: Slot, length: int) -> None:
+        shared = [min(other, length) for other in self._shared[source.index]]
+        shared[source.index] = length
+        self._set_shared(target, shared)
+
+    def _set_shared(self, slot: Slot, lengths: list[int]) -> None:
+        self._shared[slot.index] = lengths
+        for row, length in zip(self._shared, lengths, strict=True):
+            row[slot.index] = length
+
+
 @dataclass(eq=False)
 class Claim:
-    """A request's hold on the cache."""
+    """A job's tokens as the cache sees them, and its slot once it has one."""
 
     scope: str
     owner: str | None
@@ -29,8 +95,8 @@ class Claim:
     boundaries: set[int]
     slot: Slot | None = None
     fetch: Future[Snapshot | None] | None = None
-    most_kept: int | None = None
-    """How many of its tokens may outlast it, if its owner has been forgotten."""
+    keep: Tokens | None = None
+    """If its owner has been forgotten, the only tokens that may outlast it."""
 
     @property
     def index(self) -> int:
@@ -49,7 +115,7 @@ class PrefixCache:
         self._backend = backend
         self._limits = backend.limits
         self._slots = Slots(self._limits.slots, self._limits.cache_size)
-        self._ram = Shelf[Snapshot]()
+        self._ram = SnapshotIndex[Snapshot]()
         self._folder = folder
         self._wake = wake
         self._log = log
@@ -98,7 +164,7 @@ class PrefixCache:
             claim.fetch = self._folder.fetch(source, claim.scope, self._wake)
             return False
         self._learn_boundary(claim, length)
-        slot = claim.slot = self._vacate(claim, source, length)
+        slot = claim.slot = self._choose_slot(claim, source, length)
         claim.fetch = None
         slot.busy = True
         try:
@@ -107,15 +173,15 @@ class PrefixCache:
             self._lose(slot, error)
             if isinstance(source, Snapshot) and source in self._ram:
                 self._ram.remove(source)
-        slot.scope, slot.owner, slot.wanted_back = claim.scope, claim.owner, False
-        self._hold_ram_budget()
+        slot.scope, slot.owner, slot.paused = claim.scope, claim.owner, False
+        self._enforce_ram_budget()
         return True
 
-    def release(self, claim: Claim, *, wanted_back: bool = False) -> None:
+    def release(self, claim: Claim, *, paused: bool = False) -> None:
         if slot := claim.slot:
-            slot.busy, slot.wanted_back, slot.last_used = False, wanted_back, next(self._uses)
-            if claim.most_kept is not None:
-                self._cut_back(slot, claim.most_kept)
+            slot.busy, slot.paused, slot.last_used = False, paused, next(self._uses)
+            if claim.keep is not None:
+                self._cut_back(slot, claim.keep)
         claim.slot = claim.fetch = None
 
     def next_stop(self, claim: Claim) -> int:
@@ -133,7 +199,7 @@ class PrefixCache:
             slot.checkpoints[len(slot.tokens)] = self._backend.checkpoint(slot.index)
             if len(slot.checkpoints) > _CHECKPOINTS_PER_SLOT:
                 del slot.checkpoints[sorted(slot.checkpoints)[1]]  # The first is the system prompt's.
-            self._hold_ram_budget()
+            self._enforce_ram_budget()
 
     def mark_emptied(self, claim: Claim) -> None:
         assert claim.slot
@@ -148,40 +214,40 @@ class PrefixCache:
         idle = [slot for slot in self._slots.all if slot.tokens and not slot.busy]
         if idle:
             slot = min(idle, key=lambda slot: slot.last_used)
-            self._shelve(slot)
+            self._save_to_ram(slot)
             self._rewind(slot, 0)
-            self._hold_ram_budget()
+            self._enforce_ram_budget()
         return bool(idle)
 
     def forget(self, owner: str, keep: list[int]) -> None:
         """Slots are cut back to what they share with `keep`. A snapshot cannot be cut, so it goes whole."""
         kept = pack(keep)
         for claim in self._claims.get(owner, ()):
-            claim.most_kept = common_length(claim.tokens[: claim.most_kept], kept)
+            claim.keep = kept if claim.keep is None else kept[: common_length(kept, claim.keep)]
         for slot in self._slots.all:
             if slot.owner == owner and not slot.busy:
-                self._cut_back(slot, common_length(slot.tokens, kept))
+                self._cut_back(slot, kept)
         self._ram.remove_owner(owner)
         if self._folder:
             self._folder.forget(owner)
 
-    def hibernate(self) -> None:
+    def save_to_disk(self) -> None:
         """Move all that is worth keeping to the disk, before the context is freed."""
         if self._folder:
             for claim in chain.from_iterable(self._claims.values()):
                 self.release(claim)
-            self._spill(self._folder)
+            self._move_ram_to(self._folder)
             for slot in self._slots.all:  # One at a time, so that RAM never holds them all.
-                self._shelve(slot)
+                self._save_to_ram(slot)
                 self._rewind(slot, 0)
-                self._spill(self._folder)
+                self._move_ram_to(self._folder)
 
-    def _spill(self, folder: SnapshotFolder) -> None:
+    def _move_ram_to(self, folder: SnapshotFolder) -> None:
         for snapshot in self._ram.shrink(0):
             folder.put(self._limits.fingerprint, snapshot, may_wait=True)
 
     def _best(self, claim: Claim) -> tuple[Prefix | None, int]:
-        in_slots = [slot for slot in self._slots.all if slot.scope == claim.scope]
+        in_slots = [slot for slot in self._slots.all if slot.tokens and slot.scope == claim.scope]
         saved: list[Prefix] = [*self._ram.near(claim.scope, claim.tokens)]
         if claim.fetch and claim.fetch.done():
             saved += filter(None, [claim.fetch.result()])
@@ -213,18 +279,18 @@ class PrefixCache:
             if common - length >= _WORTH_KEEPING_TOKENS:
                 claim.boundaries.add(min(common, len(claim.tokens) - 1))
 
-    def _vacate(self, claim: Claim, source: Prefix | None, length: int) -> Slot:
-        """Choose a slot, and shelve what it holds unless that is of no more use."""
+    def _choose_slot(self, claim: Claim, source: Prefix | None, length: int) -> Slot:
+        """Choose a slot, and save what it holds unless that is of no more use."""
         idle = [slot for slot in self._slots.all if not slot.busy]
         for slot in idle:
             superseded = (
-                slot is source and len(slot.tokens) - length < _WORTH_KEEPING_TOKENS and not slot.wanted_back
+                slot is source and len(slot.tokens) - length < _WORTH_KEEPING_TOKENS and not slot.paused
             )
             if slot.owner == claim.owner and (slot.owner or superseded):
                 return slot
         slot = min(idle, key=lambda slot: (bool(slot.tokens), slot.last_used))
         if slot is not source or length < len(slot.tokens) or slot.owner:
-            self._shelve(slot)
+            self._save_to_ram(slot)
         return slot
 
     def _fill(self, slot: Slot, source: Prefix | None, length: int) -> None:
@@ -250,18 +316,18 @@ class PrefixCache:
         others = [other for other in self._slots.all if other is not slot and other.scope == scope]
         common = {other: common_length(other.tokens, slot.tokens) for other in others}
         if any(common.values()):
-            twin = max(common, key=common.__getitem__)
-            self._backend.deduplicate(twin.index, slot.index, common[twin])
-            self._slots.deduplicate(twin, slot, common[twin])
+            closest = max(common, key=common.__getitem__)
+            self._backend.deduplicate(closest.index, slot.index, common[closest])
+            self._slots.deduplicate(closest, slot, common[closest])
 
     def _rewind(self, slot: Slot, length: int) -> None:
         if length < len(slot.tokens):
             self._backend.rewind(slot.index, length, slot.checkpoints.get(length))
             self._slots.cut(slot, length)
 
-    def _cut_back(self, slot: Slot, most: int) -> None:
+    def _cut_back(self, slot: Slot, keep: Tokens) -> None:
         try:
-            self._rewind(slot, slot.nearest_cut(most, self._limits.rewindable))
+            self._rewind(slot, slot.nearest_cut(common_length(slot.tokens, keep), self._limits.rewindable))
         except StateLost as error:
             self._lose(slot, error)
 
@@ -269,14 +335,14 @@ class PrefixCache:
         self._slots.cut(slot, 0)
         self._log(Logged("warning", "cached state dropped", {"reason": str(error)}))
 
-    def _shelve(self, slot: Slot) -> None:
-        wanted = slot.owner or slot.wanted_back or self._slots.own_cells(slot) >= _WORTH_KEEPING_TOKENS
+    def _save_to_ram(self, slot: Slot) -> None:
+        wanted = slot.owner or slot.paused or self._slots.own_cells(slot) >= _WORTH_KEEPING_TOKENS
         if slot.tokens and wanted and (self._limits.ram_cache_bytes or self._folder):
             state = self._backend.save(slot.index)
             self._ram.add(Snapshot(slot.scope, slot.owner, slot.tokens[:], state, slot.checkpoints.copy()))
             self._log(Logged("debug", "prefix evicted", {"tier": "slot", "tokens": len(slot.tokens)}))
 
-    def _hold_ram_budget(self) -> None:
+    def _enforce_ram_budget(self) -> None:
         budget = self._limits.ram_cache_bytes
         while self._checkpoint_bytes() > budget:
             holders = [slot for slot in self._slots.all if slot.checkpoints]

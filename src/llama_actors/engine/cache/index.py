@@ -48,7 +48,7 @@ class Snapshot(Saved):
 Item = TypeVar("Item", bound=Saved)
 
 
-class Shelf(Generic[Item]):
+class SnapshotIndex(Generic[Item]):
     def __init__(self) -> None:
         self.size = 0
         self._sorted: list[Item] = []
