@@ -13,7 +13,7 @@ MOST_OVERTAKES = 32
 _HEADROOM_TOKENS = 64
 """Room to grow that a job must find beyond its prompt, so that it is not paused as soon as it starts."""
 _WORTH_WAITING_TOKENS = 8
-"""Waiting costs a job one step. Not waiting costs every follower these tokens, and everyone that time."""
+"""A job waits for its leader only to save this many tokens, since waiting costs it a step."""
 
 
 class WaitingLine:
@@ -76,7 +76,7 @@ class Admission:
             self._waiting.remove(job)
 
     def seat(self) -> list[Job]:
-        """Admit and seat whoever can be, and return the newly seated."""
+        """Admit and seat as many jobs as there is room for, and return those newly seated."""
         seated = [job for job in self.admitted if not job.claim.slot and self._seat(job)]
         while self._waiting and len(self.admitted) < self._slots:
             job = self._waiting.first()

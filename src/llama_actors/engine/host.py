@@ -158,7 +158,7 @@ class DecodeThread:
             if self._stopping or request.grammar is None:
                 raise GrammarError("the engine has stopped")
             matcher = self._weights.grammars().compile(request.grammar)
-            matcher.replay(request.generated)
+            matcher.replay(token for token in request.generated if not self._stopping)
             return matcher
 
         return self._compiler.add(compile_grammar, lambda: self._inbox.put(Compiled(request.request)))

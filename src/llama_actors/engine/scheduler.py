@@ -46,7 +46,7 @@ class Pacer:
         return min(max(rows, streams + _FEWEST_PROMPT_ROWS), self._batch_size)
 
     def record(self, rows: int, prompt_rows: int, seconds: float) -> None:
-        # A smaller step is mostly fixed cost, and would make rows look dearer than they are.
+        # A smaller step is mostly fixed cost, and would make rows look slower than they are.
         if prompt_rows >= _FEWEST_PROMPT_ROWS:
             self._row_seconds += (seconds / rows - self._row_seconds) / 2
 
@@ -186,7 +186,7 @@ class Scheduler:
                 self._finish(self._jobs[output.request])
 
     def handle_full_cache(self) -> list[int]:
-        """The run found no room, whatever our own count of cells says. Return whom that pauses."""
+        """The run found no room, whatever our own count of cells says. Return any paused requests."""
         self._cache_was_full = True  # Or the next plan would undo this at once.
         return [] if self._cache.evict_one() else [self._pause()]
 
@@ -242,7 +242,7 @@ class Scheduler:
 
 
 def _prefill_order(job: Job) -> tuple[int, int, int]:
-    """Whoever is starving, then by priority, then whoever will be done soonest."""
+    """Jobs that have been passed over too often go first, then by priority, then the shortest."""
     starving = job.steps_passed_over if job.steps_passed_over >= _MOST_STEPS_PASSED_OVER else 0
     return -starving, -job.request.priority, job.remaining
 

@@ -3,8 +3,7 @@
 A guess never becomes output by itself: the request's own sampler has to choose the same token.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterator
 
 from llama_actors.engine.backend import Backend
 from llama_actors.engine.job import Job
@@ -22,36 +21,8 @@ _MEMORY = 0.95
 """How much of a job's record of hits survives each new guess."""
 
 
-class Drafter(Protocol):
-    prior_acceptance: float
-    probe_interval: int
-    """Every this many steps, a stream that is not drafting makes a guess anyway, only to be scored."""
-
-    def draft(self, wanted: Sequence[tuple[Job, int]]) -> list[list[int]]: ...
-
-
-class HeadDrafter:
-    prior_acceptance = 0.7
-    probe_interval = 8
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-
-    def draft(self, wanted: Sequence[tuple[Job, int]]) -> list[list[int]]:
-        return self._backend.draft([(job.claim.index, job.tokens[-1], count) for job, count in wanted])
-
-
-class LookupDrafter:
-    """Guesses that the latest tokens go on as they did the last time they appeared."""
-
-    prior_acceptance = 0.3
-    probe_interval = 1
-
-    def draft(self, wanted: Sequence[tuple[Job, int]]) -> list[list[int]]:
-        return [_continuation(job.tokens, count) for job, count in wanted]
-
-
 def _continuation(tokens: Tokens, count: int) -> list[int]:
+    """Prompt lookup: guess that the latest tokens go on as they did the last time they appeared."""
     data, width = tokens.tobytes(), tokens.itemsize
     for length in _MATCH_LENGTHS:
         ending = data[-length * width :]
@@ -71,7 +42,11 @@ class Speculator:
     """Chooses how far each stream drafts: a fixed length, or whatever gives the most tokens a second."""
 
     def __init__(self, backend: Backend, *, adaptive: bool) -> None:
-        self._drafter = HeadDrafter(backend) if backend.limits.drafter == "mtp" else LookupDrafter()
+        self._backend = backend
+        self._has_head = backend.limits.drafter == "mtp"
+        self._prior_acceptance = 0.7 if self._has_head else 0.3
+        self._probe_interval = 8 if self._has_head else 1
+        """Every this many steps, a stream that is not drafting makes a guess anyway, only to be scored."""
         self._longest = backend.limits.draft_tokens
         self._adaptive = adaptive
         self._steps = 0
@@ -82,13 +57,17 @@ class Speculator:
         if not self._longest:
             return {}
         self._steps += 1
-        probe = self._adaptive and self._steps % self._drafter.probe_interval == 0
+        probe = self._adaptive and self._steps % self._probe_interval == 0
         lengths = {}
         for job in streams:
             lengths[job] = min(self._best_length(job, len(streams)), job.allowance - 1, spare_rows)
             spare_rows -= lengths[job]
         wanted = [(job, length or 1) for job, length in lengths.items() if length or probe]
-        for (job, _), guess in zip(wanted, self._drafter.draft(wanted) if wanted else [], strict=True):
+        if wanted and self._has_head:
+            guesses = self._backend.draft([(job.claim.index, job.tokens[-1], count) for job, count in wanted])
+        else:
+            guesses = [_continuation(job.tokens, count) for job, count in wanted]
+        for (job, _), guess in zip(wanted, guesses, strict=True):
             job.guess = guess
         return {job: job.guess[: lengths[job]] for job, _ in wanted}
 
@@ -130,9 +109,7 @@ class Speculator:
             return self._longest
         if streams not in self._plain_seconds:
             return 0
-        acceptance = (job.hits + _PRIOR_GUESSES * self._drafter.prior_acceptance) / (
-            job.guesses + _PRIOR_GUESSES
-        )
+        acceptance = (job.hits + _PRIOR_GUESSES * self._prior_acceptance) / (job.guesses + _PRIOR_GUESSES)
         best, best_gain, expected_tokens = 0, _LEAST_GAIN, 1.0
         for length, cost in self._costs_by_length(streams):
             expected_tokens += acceptance**length

@@ -23,7 +23,7 @@ from typing import BinaryIO
 import msgspec
 
 from llama_actors.engine.backend import Blob
-from llama_actors.engine.cache.index import Saved, Snapshot, SnapshotIndex
+from llama_actors.engine.cache.index import Prefix, Snapshot, SnapshotIndex
 from llama_actors.engine.protocol import Level, Logged
 from llama_actors.engine.threads import WorkQueue, encodable
 from llama_actors.engine.tokens import Tokens, pack
@@ -137,7 +137,7 @@ def _add_owner_to_name(path: Path) -> None:
         _unlink(path)
 
 
-class SnapshotFile(Saved):
+class SnapshotFile(Prefix):
     def __init__(self, path: Path, header: Header, used_at: float) -> None:
         self.path, self.used_at = path, used_at
         self.scope, self.owner, self.tokens = header.key, header.owner, header.tokens

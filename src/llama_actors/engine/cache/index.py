@@ -18,6 +18,8 @@ class Prefix:
     owner: str | None
     tokens: Tokens
     checkpoints: Collection[int]
+    size: int
+    """In bytes. Only saved state has one."""
 
     def usable(self, wanted: Tokens, *, rewindable: bool) -> int:
         """How many of `wanted` this can supply. The last never counts: decoding it gives the logits."""
@@ -30,11 +32,7 @@ class Prefix:
         return max((at for at in self.checkpoints if at <= length), default=0)
 
 
-class Saved(Prefix):
-    size: int
-
-
-class Snapshot(Saved):
+class Snapshot(Prefix):
     def __init__(
         self, scope: str, owner: str | None, tokens: Tokens, state: Blob, checkpoints: dict[int, Blob]
     ) -> None:
@@ -45,7 +43,7 @@ class Snapshot(Saved):
         )
 
 
-Item = TypeVar("Item", bound=Saved)
+Item = TypeVar("Item", bound=Prefix)
 
 
 class SnapshotIndex(Generic[Item]):
@@ -96,11 +94,11 @@ class SnapshotIndex(Generic[Item]):
         self._by_use.move_to_end(item)
 
     def near(self, scope: str, tokens: Tokens) -> list[Item]:
-        """In sorted order the longest common prefix is next door, and the best checkpoint close by."""
+        """In sorted order the longest common prefix is adjacent, and the best checkpoint is nearby."""
         place = bisect_left(self._sorted, (scope, tokens, 0), key=_key)
         around = self._sorted[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS]
         return [item for item in around if item.scope == scope]
 
 
-def _key(item: Saved) -> tuple[str, Tokens, int]:
+def _key(item: Prefix) -> tuple[str, Tokens, int]:
     return item.scope, item.tokens, id(item)

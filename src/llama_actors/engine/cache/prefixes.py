@@ -35,7 +35,7 @@ class Slot(Prefix):
 class Slots:
     """A cell that several slots share counts once.
 
-    Slots only ever share their beginnings, so the length that each pair shares says it all.
+    Slots only ever share their beginnings, so one length for each pair describes all the sharing.
     """
 
     def __init__(self, count: int, cells: int) -> None:
@@ -185,7 +185,7 @@ class PrefixCache:
         claim.slot = claim.fetch = None
 
     def next_stop(self, claim: Claim) -> int:
-        """Where a chunk of the claim's tokens has to end, for a checkpoint or for good."""
+        """Where a chunk of the claim's tokens has to end, either for a checkpoint or because they end."""
         assert claim.slot
         stops = () if self._limits.rewindable else claim.boundaries
         return min([len(claim.tokens), *(at for at in stops if at > len(claim.slot.tokens))])
@@ -269,7 +269,7 @@ class PrefixCache:
         return best, best_length
 
     def _learn_boundary(self, claim: Claim, length: int) -> None:
-        """Where two prompts have parted, a third may, so a checkpoint there will pay."""
+        """Plan a checkpoint where this prompt parts from a cached one, since later ones may part there."""
         if not self._limits.rewindable:
             others = [*self._slots.all, *self._ram.near(claim.scope, claim.tokens)]
             common = max(
