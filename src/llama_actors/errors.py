@@ -20,16 +20,22 @@ class LoadError(LlamaError):
 
 
 class ContextOverflow(LlamaError):
-    """A prompt leaves no room for a reply."""
+    """A prompt leaves no room for a reply.
 
-    def __init__(self, prompt_tokens: int, context_size: int) -> None:
+    One that is far too long is not tokenized to its end. Then `exact` is false, and `prompt_tokens` is a
+    lower bound.
+    """
+
+    def __init__(self, prompt_tokens: int, context_size: int, *, exact: bool = True) -> None:
         super().__init__(prompt_tokens, context_size)
         self.prompt_tokens = prompt_tokens
         self.context_size = context_size
+        self.exact = exact
 
     def __str__(self) -> str:
+        count = self.prompt_tokens if self.exact else f"at least {self.prompt_tokens}"
         return (
-            f"the prompt has {self.prompt_tokens} tokens, and the context holds {self.context_size} "
+            f"the prompt has {count} tokens, and the context holds {self.context_size} "
             "including the reply; shorten the prompt or raise context_size"
         )
 

@@ -1,19 +1,39 @@
 """The messages of a conversation."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeAlias
+from itertools import islice
+from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
 
 from llama_actors.validation import checked_text, converted
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
+_ROLES = get_args(Role)
+
+MOST_CHARACTERS = 1 << 23
+"""In one request: about two million tokens of English."""
+_VALUE_CHARACTERS = 32
+"""What a JSON value counts for beside its text, since many small values cost more than one long string."""
+_MOST_DEPTH = 128
+
+# Keys under which clients put what a model is meant to see. Any other unknown key is bookkeeping.
+_UNSUPPORTED_KEY = re.compile(
+    "(input_|experimental_)?(image|audio|video|media|file|document|attachment)(_?(url|id|path|data))?s?"
+    "|(function|tool)_?calls?|refusal",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A model's request that a function be called."""
+    """A model's request that a function be called. A stream also delivers it as an event.
+
+    If the tools were given as schemas, run the call yourself, and answer with
+    `Message("tool", result, tool_call_id=call.id)`.
+    """
 
     name: str
     _: KW_ONLY
@@ -23,11 +43,18 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One message of a conversation, such as `Message("system", "Be brief.")`.
+
+    An OpenAI-style dict will do in its place. Its text always reaches the model as plain text.
+    """
+
     role: Role
     content: str = ""
     _: KW_ONLY
     name: str | None = None
+    """The speaker, or on a tool's result, the tool."""
     reasoning: str = ""
+    """What the assistant thought before it answered."""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     """On a tool's result, the call that it answers."""
@@ -37,13 +64,71 @@ Conversation: TypeAlias = str | Message | Mapping[str, Any] | Iterable[Message |
 """One user message as a string, or `Message`s and OpenAI-style dicts."""
 
 
+class RequestTooLarge(ValueError):
+    """A request is past the limit on its size or its depth."""
+
+
+def size_of(value: object, limit: int = MOST_CHARACTERS) -> int:
+    """How many characters these messages or JSON values count for.
+
+    Counting stops just past `limit`, so it is quick however large they are, even if they contain themselves.
+    """
+    size, level = 0, [value]
+    for _ in range(_MOST_DEPTH):
+        inner: list[object] = []
+        for item in level:
+            if isinstance(item, str):
+                size += len(item)
+            elif item is None or isinstance(item, (int, float)):
+                continue
+            elif isinstance(item, Message):
+                size += 3 * _VALUE_CHARACTERS
+                inner += filter(
+                    None, (item.content, item.name, item.reasoning, item.tool_calls, item.tool_call_id)
+                )
+            elif isinstance(item, (list, tuple, set, frozenset)):
+                size += _VALUE_CHARACTERS * len(item)
+                inner += item if size <= limit else ()
+            elif isinstance(item, (dict, Mapping)):
+                size += _VALUE_CHARACTERS * len(item)
+                if isinstance(text := item.get("arguments"), str):  # This is JSON, which will be decoded.
+                    size += _VALUE_CHARACTERS * (text.count("[") + text.count("{"))
+                inner += (*item, *item.values()) if size <= limit else ()
+            elif isinstance(item, ToolCall):
+                inner += (item.name, item.id, item.arguments)
+            if size > limit:
+                return size
+        if not (level := inner):
+            return size
+    raise RequestTooLarge(f"the request is nested deeper than the limit of {_MOST_DEPTH} levels")
+
+
+def check_size(value: object) -> None:
+    if size_of(value) > MOST_CHARACTERS:
+        raise RequestTooLarge(
+            f"the request is larger than the limit of {MOST_CHARACTERS:,} characters, which covers its "
+            "messages, tools and template_variables together"
+        )
+
+
+def request_messages(conversation: Conversation) -> list[Message]:
+    """`as_messages` for one request, which is refused before it is copied if it is too large."""
+    items = list(islice(_items(conversation), MOST_CHARACTERS // _VALUE_CHARACTERS + 1))
+    check_size(items)
+    return as_messages(items)
+
+
 def as_messages(conversation: Conversation) -> list[Message]:
+    """Check and copy a conversation. There is no limit on its size, since it may be a whole history."""
+    return [_as_message(f"message {index}", item) for index, item in enumerate(_items(conversation))]
+
+
+def _items(conversation: Conversation) -> Iterable[Any]:
     if isinstance(conversation, str):
         return [Message("user", checked_text("the prompt", conversation))]
     if isinstance(conversation, bytes) or not isinstance(conversation, Message | Iterable):
         raise TypeError(f"a prompt must be a str or a list of messages, not {type(conversation).__name__}")
-    items = [conversation] if isinstance(conversation, Message | Mapping) else conversation
-    return [_as_message(f"message {index}", item) for index, item in enumerate(items)]
+    return [conversation] if isinstance(conversation, Message | Mapping) else conversation
 
 
 def as_dict(message: Message) -> dict[str, Any]:
@@ -70,7 +155,7 @@ class _Function(msgspec.Struct):
 
 class _Call(msgspec.Struct):
     function: _Function
-    id: str = ""
+    id: str | None = None
 
 
 class _Part(msgspec.Struct):
@@ -87,8 +172,19 @@ class _Message(msgspec.Struct):
     tool_call_id: str | None = None
 
 
-def _as_message(where: str, item: object) -> Message:
+def _as_message(where: str, item: Message | Mapping[str, Any]) -> Message:
+    # Plain text takes a short cut, since the event loop may have tens of thousands of messages to check.
+    match item:
+        case Message(role, str(text), name=None, reasoning="", tool_calls=(), tool_call_id=None):
+            if role in _ROLES and text.isascii():
+                return item
+        case {"role": role, "content": str(text), **others} if (
+            not others and role in _ROLES and text.isascii()
+        ):
+            return Message(role, text)
     given: _Message = converted(where, as_dict(item) if isinstance(item, Message) else item, _Message)
+    if not isinstance(item, Message):
+        _refuse_unsupported(where, item)
     content = given.content
     if content is msgspec.UNSET and not given.tool_calls:
         raise ValueError(f"{where} has no content")
@@ -99,7 +195,7 @@ def _as_message(where: str, item: object) -> Message:
         content = "".join(part.text for part in content)
     try:
         calls = tuple(
-            ToolCall(call.function.name, arguments=_arguments(call), id=call.id)
+            ToolCall(call.function.name, arguments=_arguments(call), id=call.id or "")
             for call in given.tool_calls or ()
         )
         msgspec.json.encode(given)
@@ -115,6 +211,23 @@ def _as_message(where: str, item: object) -> Message:
         tool_calls=calls,
         tool_call_id=given.tool_call_id,
     )
+
+
+def _refuse_unsupported(where: str, message: Mapping[str, Any]) -> None:
+    """Clients write such keys with null or an empty list when they have nothing, which is no fault."""
+    for key, value in message.items():
+        if (
+            key in _Message.__struct_fields__
+            or value is None
+            or (isinstance(value, Sized) and not len(value))
+        ):
+            continue
+        if key == "additional_kwargs" and isinstance(value, dict):  # LangChain keeps OpenAI's keys there.
+            _refuse_unsupported(where, value)
+        elif _UNSUPPORTED_KEY.fullmatch(key) and value is not False:
+            raise ValueError(
+                f"{where} has {key!r}, which is not supported; a message holds text and tool_calls"
+            )
 
 
 def _arguments(call: _Call) -> dict[str, Any]:

@@ -19,6 +19,8 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled", "
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
+    """The tokens that a request took, summed over its rounds."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     """The part of the prompt that did not have to be computed."""
@@ -52,11 +54,16 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reply(Generic[Value]):
-    """When tools were run, it covers every round."""
+    """The result of a request. When tools were run, it covers every round.
+
+    To carry a conversation on yourself, add `reply.messages` to the messages that you sent.
+    """
 
     text: str = ""
+    """The answer, without reasoning, calls or the stop string."""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    """Every call that the model made. They are yours to run if `finish_reason` is `"tool_calls"`."""
     value: Value = None  # type: ignore[assignment]
     """What a constrained answer stands for. `None` if there is no finished answer, or no constraint."""
     messages: tuple[Message, ...] = ()
@@ -73,7 +80,7 @@ class Reply(Generic[Value]):
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """The next piece of the reply: whole characters, and never part of a stop string."""
+    """The next piece of `reply.text`: whole characters, and never part of a stop string."""
 
     text: str
     _: KW_ONLY
@@ -83,14 +90,14 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
-    """The next piece of what the model thinks before it answers."""
+    """The next piece of `reply.reasoning`, which is what the model thinks before it answers."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Done:
-    """The last event of a stream that does not raise."""
+    """The last event of a stream that does not raise. Its reply is the one that `generate` returns."""
 
     reply: Reply
 

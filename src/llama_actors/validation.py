@@ -5,7 +5,8 @@ import os
 from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias, get_type_hints
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -25,11 +26,17 @@ def checked(options: Mapping[str, Any], schema: Any, *, unchecked: Collection[st
 
 
 def converted(name: str, value: object, kind: Any) -> Any:
+    """Return `value` as a `kind`. A wrong type is a `TypeError`, and any other fault a `ValueError`."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        wrong_type = "`, got `" in str(error)
-        raise (TypeError if wrong_type else ValueError)(f"{name}: {error}") from None
+        message = f"{name}: {error}"
+    # msgspec has one exception for both, so a second try looks at the types alone.
+    try:
+        msgspec.convert(value, _unconstrained(kind))
+    except msgspec.ValidationError:
+        raise TypeError(message) from None
+    raise ValueError(message)
 
 
 def checked_text(name: str, text: object) -> str:
@@ -47,6 +54,23 @@ def checked_text(name: str, text: object) -> str:
 def absolute(path: StrPath) -> bytes:
     """A restart must find the same file, even if the program has changed folder since."""
     return os.fsencode(Path(path).expanduser().absolute())
+
+
+def _unconstrained(kind: Any) -> Any:
+    """The same type without its bounds, lengths, literal values and required fields."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _unconstrained(arguments[0])
+    if origin in (Literal, Union, UnionType):
+        return Union[tuple(map(type if origin is Literal else _unconstrained, arguments))]  # noqa: UP007
+    if origin is tuple:
+        return list[_unconstrained(Union[tuple(each for each in arguments if each is not ...)])]  # type: ignore[misc]  # noqa: UP007
+    if origin:
+        return origin[tuple(map(_unconstrained, arguments))]
+    if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+        fields = [(each.name, _unconstrained(each.type), None) for each in msgspec.structs.fields(kind)]
+        return msgspec.defstruct(kind.__name__, fields, bases=(kind,))
+    return kind
 
 
 def _suggestion(name: str, known: Collection[str]) -> str:

@@ -167,3 +167,33 @@ async def test_a_template_that_fails_or_leaves_its_sandbox_fails_only_chat(dense
         with pytest.raises(ValueError, match=message):
             await model.generate("hello")
         assert (await model.complete("hello", max_tokens=1)).finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "images",
+        "image_url",
+        "audio",
+        "videos",
+        "attachments",
+        "experimental_attachments",
+        "files",
+        "file_ids",
+        "documents",
+        "function_call",
+        "toolCalls",
+        "refusal",
+    ],
+)
+async def test_what_a_model_cannot_be_shown_is_refused_by_name(model, key):
+    for extra in ({key: ["cat.png"]}, {"additional_kwargs": {key: {"id": "7"}}}):
+        with pytest.raises(ValueError, match=f"message 0 has '{key}'"):
+            await model.generate([{"role": "user", "content": "What is this?", **extra}])
+
+
+async def test_bookkeeping_and_empty_values_are_accepted(model):
+    empty = {"audio": None, "function_call": None, "images": [], "refusal": "", "tool_calls": None}
+    notes = {"id": "7", "created_at": 1, "profile_image": "me.png", "additional_kwargs": {"refusal": None}}
+    reply = await model.generate([{"role": "user", "content": "hi", **empty, **notes}], max_tokens=1)
+    assert reply.usage.prompt_tokens == (await model.generate("hi", max_tokens=1)).usage.prompt_tokens

@@ -6,8 +6,9 @@ import sys
 import jsonschema
 import pytest
 
-from llama_actors.constraints.constraint import check, compose, json_grammar, parse_constraint
+from llama_actors.constraints.constraint import check, compose, json_grammar
 from llama_actors.errors import InvalidConstraint, InvalidOutput
+from tests.typed.walks import parse_constraint
 
 
 def admits(text, **options):
@@ -45,7 +46,7 @@ def doubling(depth):
 
 
 def test_no_constraint_is_none_and_two_are_an_error():
-    assert parse_constraint({"regex": None, "seed": 1}) is None
+    assert parse_constraint({"regex": None}) is None
     with pytest.raises(ValueError, match="regex and choices"):
         parse_constraint({"regex": "a", "choices": ["a"]})
 

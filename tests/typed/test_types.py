@@ -9,8 +9,8 @@ import msgspec
 import pydantic
 import pytest
 
-from llama_actors.constraints.constraint import parse_constraint
 from llama_actors.errors import InvalidConstraint, InvalidOutput
+from tests.typed.walks import parse_constraint
 
 
 class Colour(enum.Enum):

@@ -4,9 +4,14 @@ import random
 
 import numpy as np
 
-from llama_actors.constraints.constraint import compose, parse_constraint
+from llama_actors.constraints.constraint import ConstraintOptions, compose
 from llama_actors.engine.grammar import GrammarCompiler
 from llama_actors.llama.weights import load_vocabulary
+
+
+def parse_constraint(options):
+    build = ConstraintOptions(**options).builder()
+    return build and build()
 
 
 def allowed(mask):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import wraps
@@ -102,14 +103,62 @@ def as_crash(error: BaseException) -> Exception:
     return crash
 
 
-async def in_thread(work: Callable[[], Value], limiter: anyio.CapacityLimiter | None = None) -> Value:
-    """Run blocking work, and leave it to finish by itself if cancelled.
+class ThreadLimit:
+    """Lets so many calls of `in_thread` work at once, in the order that they were made.
+
+    anyio frees a limiter's place as soon as its caller is cancelled, although the thread runs on. So the
+    thread also holds a semaphore, which the next one waits for.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self.callers = anyio.CapacityLimiter(threads)
+        self.running = threading.Semaphore(threads)
+
+
+class _Abandoned(BaseException):
+    """Unwinds work whose caller has gone. Like a cancellation, it passes through `except Exception`."""
+
+
+class _ThreadState(threading.local):
+    abandoned: threading.Event | None = None
+
+
+_this_thread = _ThreadState()
+
+
+async def in_thread(work: Callable[[], Value], limit: ThreadLimit | None = None) -> Value:
+    """Run blocking work. A cancelled caller leaves at once, and the work ends at its `stop_if_abandoned`.
 
     It never waits for anyio's shared limiter, since the application's threads may all be waiting for us.
     """
-    return await anyio.to_thread.run_sync(
-        work, abandon_on_cancel=True, limiter=limiter or anyio.CapacityLimiter(1)
-    )
+    limit, abandoned = limit or ThreadLimit(1), threading.Event()
+
+    def run() -> Value:
+        _this_thread.abandoned = abandoned
+        try:
+            while not limit.running.acquire(timeout=0.02):
+                stop_if_abandoned()
+            try:
+                stop_if_abandoned()
+                return work()
+            finally:
+                limit.running.release()
+        finally:
+            _this_thread.abandoned = None
+
+    try:
+        return await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limit.callers)
+    finally:
+        abandoned.set()
+
+
+def stop_if_abandoned() -> None:
+    """Long work calls this now and then. Outside `in_thread` it does nothing.
+
+    anyio's `check_cancelled` would miss `Task.cancel()` and `asyncio.timeout`.
+    """
+    if (abandoned := _this_thread.abandoned) and abandoned.is_set():
+        raise _Abandoned
 
 
 class ForkGuard:

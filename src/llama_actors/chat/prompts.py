@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
-import anyio
-
-from llama_actors.actors.tasks import in_thread
+from llama_actors.actors.tasks import ThreadLimit, in_thread
 from llama_actors.chat.shaping import PLAIN, Expectation, Shaping, expect
+from llama_actors.errors import ContextOverflow
 from llama_actors.llama.tokenizer import Tokenizer
-from llama_actors.messages import Message, as_dict
+from llama_actors.messages import MOST_CHARACTERS as MOST_CHARACTERS
+from llama_actors.messages import Message, as_dict, check_size, size_of
 
 if TYPE_CHECKING:
     from llama_actors.chat.formats.format import Format
     from llama_actors.chat.template import ChatTemplate
 
-MOST_CHARACTERS = 1 << 23
-"""In one prompt: about two million tokens of English."""
 _LONG_CHARACTERS = 1 << 16
 _TAIL_CHARACTERS = 256
+_SPARE_TOKENS = 1 << 16
+"""A prompt is counted to its end if it has at most twice the context's tokens, and these."""
 
 Result = TypeVar("Result")
 
@@ -36,27 +36,40 @@ class Prompt:
 
 
 class Prompts:
+    """Renders and tokenizes for one model. When a caller is cancelled, its work stops."""
+
     def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
         self.tokenizer = tokenizer
         self.source = template
         self.context_size = sys.maxsize
         """Set once the model has opened, so that a prompt that cannot fit is refused early."""
-        # One at a time keeps requests in the order they were made. Long texts have a line of their own.
-        self._short, self._long = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
-        self.grammar_threads = anyio.CapacityLimiter(4)
+        # One at a time keeps requests in the order they were made. Long texts have a queue of their own.
+        self._short, self._long = ThreadLimit(1), ThreadLimit(1)
+        self.grammar_threads = ThreadLimit(4)
 
     async def warm_up(self) -> None:
         """Compile the template ahead of the first chat. A fault in it is for each chat to report."""
         with suppress(ValueError):
-            await self._in_line(0, lambda: (self.template, self.format))
+            await self._in_order(0, lambda: (self.template, self.format))
 
     async def chat(self, messages: Sequence[Message], shaping: Shaping = PLAIN) -> Prompt:
         if not messages:
             raise ValueError("a chat needs at least one message")
-        return await self._in_line(characters_in(messages), lambda: self._render(messages, shaping))
+        contents = (messages, shaping.schemas, shaping.variables)
+
+        def work() -> Prompt:
+            check_size(contents)
+            return self._render(messages, shaping)
+
+        # The event loop counts only far enough to choose a queue.
+        is_long = size_of(contents, _LONG_CHARACTERS) > _LONG_CHARACTERS
+        return await in_thread(work, self._long if is_long else self._short)
 
     async def raw(self, prompt: str | list[int]) -> Prompt:
-        tokens = self.tokenizer.with_bos(await self.tokenize(prompt)) if isinstance(prompt, str) else prompt
+        if isinstance(prompt, str):
+            tokens = await self._in_order(len(prompt), lambda: self._encode(self.tokenizer.mask(prompt)))
+        else:
+            tokens = prompt
         if not tokens:
             raise ValueError("the prompt is empty, and this model has no start token to continue from")
         return Prompt(tokens, (len(tokens) - 1,))
@@ -66,17 +79,17 @@ class Prompts:
         work = partial(
             expect, shaping, None if prompt.tail is None else (self.format, prompt.tail), self.tokenizer
         )
-        # A grammar can take seconds to check, so it stays out of the prompts' line.
+        # A grammar can take seconds to check, so it stays out of the prompts' queues.
         return work() if shaping.is_free else await in_thread(work, self.grammar_threads)
 
     async def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         tokenizer = self.tokenizer
-        return await self._in_line(
+        return await self._in_order(
             len(text), lambda: tokenizer.encode(text if special else tokenizer.mask(text))
         )
 
     async def detokenize(self, tokens: list[int], *, special: bool) -> str:
-        return await self._in_line(len(tokens), lambda: self.tokenizer.decode(tokens, special=special))
+        return await self._in_order(len(tokens), lambda: self.tokenizer.decode(tokens, special=special))
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -109,7 +122,7 @@ class Prompts:
             text = template.render(**tokenizer.mask({**shaping.variables, **prepared}) | fixed)
         except ValueError as error:
             raise ValueError(tokenizer.unmask(str(error))) from None
-        tokens = tokenizer.with_bos(tokenizer.encode(text))
+        tokens = self._encode(text)
         if not tokens:
             raise ValueError("the chat template made an empty prompt of these messages")
         # The system prompt ends at the first end-of-turn token. What follows the last one is the
@@ -120,13 +133,14 @@ class Prompts:
         boundaries = (turn_ends[0], turn_ends[-1]) if turn_ends else (len(tokens) - 1,)
         return Prompt(tokens, boundaries, text[-_TAIL_CHARACTERS:])
 
-    async def _in_line(self, characters: int, work: Callable[[], Result]) -> Result:
+    def _encode(self, masked: str) -> list[int]:
+        def give_up_if_hopeless(tokens: int) -> None:
+            if tokens > 2 * self.context_size + _SPARE_TOKENS:
+                raise ContextOverflow(tokens, self.context_size, exact=False)
+
+        return self.tokenizer.with_bos(self.tokenizer.encode(masked, give_up_if_hopeless))
+
+    async def _in_order(self, characters: int, work: Callable[[], Result]) -> Result:
         if characters > MOST_CHARACTERS:
             raise ValueError(f"the text has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}")
-        limiter = self._long if characters > _LONG_CHARACTERS else self._short
-        return await in_thread(work, limiter)
-
-
-def characters_in(messages: Sequence[Message]) -> int:
-    """Each message counts for a few more than its own, since a template wraps it."""
-    return sum(8 + len(message.content) + len(message.reasoning) for message in messages)
+        return await in_thread(work, self._long if characters > _LONG_CHARACTERS else self._short)

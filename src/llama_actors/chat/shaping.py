@@ -3,36 +3,33 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from llama_actors.chat.tools import Toolbox, parse_tools
+from llama_actors.chat.tools import Tool, Toolbox, parse_tools
 from llama_actors.constraints.constraint import (
-    CONSTRAINT_OPTIONS,
     Constraint,
+    ConstraintOptions,
     check,
     compose,
     json_grammar,
-    parse_constraint,
 )
 from llama_actors.constraints.grammars import lark_string
 from llama_actors.llama.tokenizer import Tokenizer
+from llama_actors.messages import check_size
 from llama_actors.validation import checked_text
 
 if TYPE_CHECKING:
     from llama_actors.chat.formats.format import Format
     from llama_actors.chat.formats.reader import Parser
 
-UNCHECKED_OPTIONS = frozenset({*CONSTRAINT_OPTIONS, "tools"})
-"""These have parsers of their own, with better messages."""
 _RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
 
 @dataclass(frozen=True, slots=True)
 class Shaping:
-    constraint: Mapping[str, Any] = field(default_factory=dict)
-    """The options as they were given, since parsing them is slow."""
+    build_constraint: Callable[[], Constraint] | None = None
     toolbox: Toolbox | None = None
     tool_choice: str = "auto"
     tool_rounds: int = 8
@@ -46,7 +43,7 @@ class Shaping:
 
     @property
     def is_free(self) -> bool:
-        return not (self.constraint or self.toolbox)
+        return not (self.build_constraint or self.toolbox)
 
     @property
     def needs_template(self) -> bool:
@@ -73,27 +70,34 @@ class Expectation:
     markers: tuple[int, ...] = ()
 
 
-def take_shaping(options: dict[str, Any], kind: object) -> Shaping:
-    """Remove the options that concern shape. `kind` is the `type` option."""
-    constraint = {name: options.pop(name) for name in CONSTRAINT_OPTIONS if name in options}
-    toolbox = parse_tools(options.pop("tools", ()))
+def parse_shaping(
+    *,
+    tools: Iterable[Tool] = (),
+    tool_choice: str = PLAIN.tool_choice,
+    max_tool_rounds: int = PLAIN.tool_rounds,
+    thinking: bool | None = None,
+    template_variables: Mapping[str, Any] | None = None,
+    **constraint: object,
+) -> Shaping:
+    """Check the options that concern shape, and copy whatever the caller might change afterwards."""
+    toolbox = parse_tools(tools)
     shaping = Shaping(
-        constraint if kind is None else constraint | {"type": kind},
+        ConstraintOptions(**constraint).builder(),
         toolbox if toolbox.schemas else None,
-        options.pop("tool_choice", PLAIN.tool_choice),
-        options.pop("max_tool_rounds", PLAIN.tool_rounds),
-        options.pop("thinking", None),
-        _variables(options.pop("template_variables", {})),
+        tool_choice,
+        max_tool_rounds,
+        thinking,
+        _variables(template_variables) if template_variables else {},
     )
     names = [tool["function"]["name"] for tool in toolbox.schemas]
-    if shaping.forces_call and not (names and shaping.tool_choice in ("required", *names)):
-        raise ValueError(f"tool_choice is {shaping.tool_choice!r}, but the tools are {names}")
+    if shaping.forces_call and not (names and tool_choice in ("required", *names)):
+        raise ValueError(f"tool_choice is {tool_choice!r}, but the tools are {names}")
     return shaping
 
 
 def expect(shaping: Shaping, chat: tuple[Format, str] | None, tokenizer: Tokenizer) -> Expectation:
     """`chat` is the model's format and the end of the prompt, if the prompt came from its template."""
-    constraint = parse_constraint(shaping.constraint)
+    constraint = shaping.build_constraint() if shaping.build_constraint else None
     if chat is None:
         return Expectation(constraint, compose("start: @answer", constraint) if constraint else None)
 
@@ -120,9 +124,10 @@ def _variables(given: Mapping[str, Any]) -> Mapping[str, Any]:
     """Only JSON values, since those are all that can be masked."""
     if reserved := given.keys() & _RESERVED_VARIABLES:
         raise ValueError(f"template_variables cannot set {min(reserved)!r}")
+    check_size(given)
     try:
         text = json.dumps(dict(given), ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(f"template_variables must hold only JSON values: {error}") from None
     variables: dict[str, Any] = json.loads(checked_text("template_variables", text))
     return variables

@@ -2,12 +2,19 @@
 
 import json
 from datetime import datetime
+from itertools import count
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from llama_actors.actors.tasks import stop_if_abandoned
+
+_MOST_STEPS = 10_000_000
+"""Passes through a loop and calls of a macro, in one rendering."""
 
 
 class ChatTemplate:
@@ -15,10 +22,15 @@ class ChatTemplate:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters.update(tojson=_to_json, count_step=_count_step)
         environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
         try:
-            self._template = environment.from_string(source)
+            tree = environment.parse(source)
+            repeated: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
+            for node in repeated:
+                step = nodes.Filter(nodes.Const(None), "count_step", [], [], None, None)
+                node.body.insert(0, nodes.ExprStmt(step).set_lineno(node.lineno).set_environment(environment))
+            self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
             raise ValueError(
                 f"the chat template is malformed at line {error.lineno}: {error.message}"
@@ -26,7 +38,7 @@ class ChatTemplate:
 
     def render(self, **variables: Any) -> str:
         try:
-            return self._template.render({"tools": None, "documents": None} | variables)
+            return self._template.render({"tools": None, "documents": None} | variables | {"_steps": count()})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ValueError(f"the chat template refused these messages: {error}") from error
 
@@ -39,6 +51,14 @@ class _GenerationBlock(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+@pass_context
+def _count_step(context: Context, _: None) -> None:
+    """Runs at the top of every loop and macro, so that a rendering can be cancelled, and always ends."""
+    stop_if_abandoned()
+    if next(context["_steps"]) > _MOST_STEPS:
+        raise TemplateError(f"it takes more than the limit of {_MOST_STEPS:,} steps")
 
 
 def _to_json(

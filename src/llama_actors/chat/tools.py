@@ -2,11 +2,13 @@
 
 import dataclasses
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from inspect import Parameter
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, get_type_hints
 
@@ -14,10 +16,10 @@ import msgspec
 from anyio.lowlevel import checkpoint
 
 from llama_actors.actors.tasks import in_thread, open_bare_task_group
-from llama_actors.constraints.schemas import plain_copy
+from llama_actors.constraints.schemas import MAX_SIZE, plain_copy
 from llama_actors.constraints.shapes import Shape, cached_if_hashable, shape_of
 from llama_actors.errors import InvalidConstraint, ToolError
-from llama_actors.messages import Message, ToolCall
+from llama_actors.messages import Message, ToolCall, check_size
 from llama_actors.validation import converted
 
 Tool: TypeAlias = Callable[..., Any] | Mapping[str, Any]
@@ -176,9 +178,10 @@ class Toolbox:
 def parse_tools(tools: Iterable[Tool]) -> Toolbox:
     if isinstance(tools, str | bytes | Mapping) or not isinstance(tools, Iterable):
         raise TypeError(f"tools must be a list of functions or of schemas, not {type(tools).__name__}")
-    given = list(tools)
+    given = list(islice(tools, MAX_TOOLS + 1))
     if len(given) > MAX_TOOLS:
-        raise ValueError(f"there are {len(given)} tools, and the limit is {MAX_TOOLS}")
+        raise ValueError(f"there are more tools than the limit of {MAX_TOOLS}")
+    check_size(given)
     functions = [Function(tool) for tool in given if callable(tool)]
     described = [_from_dict(f"tool {index}", tool) for index, tool in enumerate(given) if not callable(tool)]
     if functions and described:
@@ -214,7 +217,7 @@ def _from_dict(where: str, tool: object) -> dict[str, Any]:
         raise TypeError(f"{where} must be a function or a schema, not {type(tool).__name__}")
     if tool.get("type", "function") != "function":
         raise ValueError(f"{where} has type {tool['type']!r}, and only 'function' is supported")
-    fields = plain_copy(tool.get("function", tool))
+    fields = _quick_copy(tool.get("function", tool))
     given: _Described = converted(where, fields, _Described)
     misplaced = fields.keys() & {"input_schema", "inputSchema", "properties"}
     if misplaced and given.parameters is None:
@@ -227,6 +230,14 @@ def _from_dict(where: str, tool: object) -> dict[str, Any]:
         "description": given.description or "",
         "parameters": {"type": "object"} | parameters,
     } | ({"strict": True} if given.strict else {})
+
+
+def _quick_copy(schema: object) -> Any:
+    """`plain_copy` is too slow for hundreds of tools on the event loop, so it gets only the odd ones."""
+    with suppress(TypeError, ValueError):
+        if len(text := json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()) < MAX_SIZE:
+            return json.loads(text)
+    return plain_copy(schema)
 
 
 def _encodable(text: str) -> str:

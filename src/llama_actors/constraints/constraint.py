@@ -1,17 +1,19 @@
 """Turns a request's `type`, `json_schema`, `regex`, `grammar` or `choices` into a grammar.
 
-A constraint is enforced or refused, never dropped. Everything here blocks, and is safe in many threads.
+A constraint is enforced or refused, never dropped. Building one blocks, and is safe in many threads.
 """
 
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import cache, lru_cache, partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import msgspec
 
+from llama_actors.actors.tasks import stop_if_abandoned
 from llama_actors.constraints.grammars import (
     MAX_GRAMMAR_SIZE,
     lark_string,
@@ -25,11 +27,12 @@ from llama_actors.validation import checked_text
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+Result = TypeVar("Result")
 Grammar: TypeAlias = dict[str, Any]
 """An entry in llguidance's list of grammars. Lark refers to it as `@name`."""
 
-CONSTRAINT_OPTIONS = ("type", "json_schema", "regex", "grammar", "choices")
 _CACHE_SIZE = 64
+_LONGEST_CACHED = 1 << 15
 _QUOTATION_SIZE = 200
 _SLICE_BYTES = 1024
 """The matcher holds the GIL while it reads: under a millisecond for this much."""
@@ -50,30 +53,36 @@ class Constraint:
             raise InvalidOutput(f"the output {text[:_QUOTATION_SIZE]!r} is not valid: {error}") from error
 
 
-def parse_constraint(options: Mapping[str, Any]) -> Constraint | None:
-    given = [name for name in CONSTRAINT_OPTIONS if options.get(name) is not None]
-    if not given:
-        return None
-    if len(given) > 1:
-        raise ValueError(f"a request takes one constraint, and this has {' and '.join(given)}")
-    name, value = given[0], options[given[0]]
-    match name:
-        case "type":
-            return _from_type(value)
-        case "json_schema":
-            if not isinstance(value, Mapping | bool):
-                raise TypeError(f"json_schema must be a dict, not {type(value).__name__}")
-            return _from_schema(json.dumps(plain_copy(value)))
-        case "regex":
-            return _from_regex(_limited(name, value, MAX_REGEX_SIZE))
-        case "grammar":
-            return _from_grammar(_limited(name, value, MAX_GRAMMAR_SIZE))
-        case _:
-            return _from_lark(_choices_lark(value))
+class ConstraintOptions(msgspec.Struct, frozen=True):
+    """A request's constraint as its caller gave it, and so of any type."""
+
+    type: object = None
+    json_schema: object = None
+    regex: object = None
+    grammar: object = None
+    choices: object = None
+
+    def builder(self) -> Callable[[], Constraint] | None:
+        """Make the quick checks and copy the caller's data. Return the slow rest, for a worker thread."""
+        given = [name for name in self.__struct_fields__ if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"a request takes one constraint, and this has {' and '.join(given)}")
+        if self.type is not None:
+            return partial(_from_type, self.type)
+        if self.json_schema is not None:
+            if not isinstance(self.json_schema, Mapping | bool):
+                raise TypeError(f"json_schema must be a dict, not {type(self.json_schema).__name__}")
+            return partial(_from_schema, json.dumps(plain_copy(self.json_schema)))
+        if self.regex is not None:
+            return partial(_from_regex, _limited("regex", self.regex, MAX_REGEX_SIZE))
+        if self.grammar is not None:
+            return partial(_from_grammar, _limited("grammar", self.grammar, MAX_GRAMMAR_SIZE))
+        return None if self.choices is None else partial(_from_choices, _copied_choices(self.choices))
 
 
 def json_grammar(name: str, schema: Mapping[str, Any] | bool) -> Grammar:
     """JSON on one line, with ", " and ": ". `check` has the last word on whether it can be enforced."""
+    stop_if_abandoned()
     return {"name": name, "json_schema": strict_schema(schema)}
 
 
@@ -90,13 +99,20 @@ def check(grammar: str) -> None:
     _checked_names_tokens(grammar)
 
 
-@lru_cache(_CACHE_SIZE)
+def _cached_if_short(function: Callable[[str], Result]) -> Callable[[str], Result]:
+    """These caches last as long as the process, so they must not fill with megabytes of callers' text."""
+    cached = lru_cache(_CACHE_SIZE)(function)
+    return lambda text: cached(text) if len(text) <= _LONGEST_CACHED else function(text)
+
+
+@_cached_if_short
 def _checked_names_tokens(grammar: str) -> bool:
     """Refuse a bad grammar, and say whether a good one names control tokens."""
     from llguidance import LLMatcher
 
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     for message in messages:
+        # llguidance gives only text, so that is the one way to tell this warning from the others.
         if failed or "no tokenizer" not in message:
             raise _refusal(message)
     if not messages:
@@ -120,7 +136,7 @@ def _from_type(kind: Any) -> Constraint:
     return _constraint(json_grammar("answer", shape.schema), shape.decode)
 
 
-@lru_cache(_CACHE_SIZE)
+@_cached_if_short
 def _from_schema(schema: str) -> Constraint:
     return _constraint(json_grammar("answer", json.loads(schema)), msgspec.json.decode)
 
@@ -132,23 +148,31 @@ def _from_regex(regex: str) -> Constraint:
     return _from_lark(f"start: /{regex_to_lark(regex, 'dw') or '()'}/")
 
 
-@lru_cache(_CACHE_SIZE)
+@_cached_if_short
 def _from_grammar(grammar: str) -> Constraint:
     return _from_lark(strict_lark(grammar))
 
 
-@lru_cache(_CACHE_SIZE)
+@_cached_if_short
 def _from_lark(lark: str) -> Constraint:
     return _constraint({"name": "answer", "lark_grammar": lark}, str)
 
 
-def _choices_lark(choices: object) -> str:
+def _copied_choices(choices: object) -> list[str]:
     if isinstance(choices, str | bytes | Mapping) or not isinstance(choices, Iterable):
         raise TypeError(f"choices must be a list of str, not {type(choices).__name__}")
+    # Each takes at least five characters of the grammar, so any more than these are past its limit.
+    copied = list(islice(choices, MAX_SIZE // 5 + 1))
+    if sum(len(choice) for choice in copied if isinstance(choice, str)) > MAX_SIZE:
+        raise InvalidConstraint(f"choices is larger than the limit of {MAX_SIZE:,} characters")
+    return copied
+
+
+def _from_choices(choices: list[str]) -> Constraint:
     literals = " | ".join(lark_string(checked_text("a choice", choice)) for choice in choices)
     if not literals:
         raise InvalidConstraint("choices is empty, so no output could satisfy it")
-    return f"start: CHOICE\nCHOICE: {_limited('choices', literals, MAX_SIZE)}"
+    return _from_lark(f"start: CHOICE\nCHOICE: {_limited('choices', literals, MAX_SIZE)}")
 
 
 def _constraint(answer: Grammar, decode: Callable[[str], Any]) -> Constraint:
@@ -169,8 +193,11 @@ def _matches(grammar: str, text: str) -> bool:
     # Only computing a mask refuels the lexer, so the first fill must last for the whole text.
     matcher = _byte_matcher(grammar, fuel=10**9)
     encoded = text.encode()
-    slices = (encoded[start : start + _SLICE_BYTES] for start in range(0, len(encoded), _SLICE_BYTES))
-    return all(matcher.consume_tokens(list(each)) for each in slices) and matcher.is_accepting()
+    for start in range(0, len(encoded), _SLICE_BYTES):
+        stop_if_abandoned()
+        if not matcher.consume_tokens(list(encoded[start : start + _SLICE_BYTES])):
+            return False
+    return matcher.is_accepting()
 
 
 def _byte_matcher(grammar: str, *, fuel: int | None = None) -> "LLMatcher":

@@ -6,6 +6,7 @@ names, and recurses without bound. So it is shown only what is written here, key
 
 import difflib
 import math
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -73,24 +74,29 @@ def plain_copy(schema: object) -> Any:
         room -= len(value) + 4 if isinstance(value, str) else 4
         if room < 0:
             raise InvalidConstraint(f"the schema is larger than the limit of {MAX_SIZE:,} characters")
-        if isinstance(value, Mapping | list | tuple) and depth == MAX_DEPTH:
-            raise InvalidConstraint(f"the schema is nested deeper than the limit of {MAX_DEPTH} levels")
-        match value:
-            case Mapping() if all(isinstance(key, str) for key in value):
-                return {copy(key, depth): copy(item, depth + 1) for key, item in value.items()}
-            case Mapping():
-                raise InvalidConstraint("the schema has a key that is not a string")
-            case list() | tuple():
-                return [copy(item, depth + 1) for item in value]
-            case str() if value.encode(errors="replace").decode() != value:
+        if isinstance(value, str):
+            if not value.isascii() and value.encode(errors="replace").decode() != value:
                 raise InvalidConstraint("the schema has a lone surrogate, so it is not valid Unicode")
-            case int() | float() if not abs(value) < 2**1024:
+            return value
+        if value is None or isinstance(value, (int, float)):
+            if value and not abs(value) <= sys.float_info.max:
                 raise InvalidConstraint("the schema has a number that is not finite, or is too large")
-            case None | str() | int() | float():
-                return value
-        raise InvalidConstraint(f"the schema holds a {type(value).__name__}, which is not JSON")
+            return value
+        if depth == MAX_DEPTH:
+            raise InvalidConstraint(f"the schema is nested deeper than the limit of {MAX_DEPTH} levels")
+        if isinstance(value, (list, tuple)):
+            return [copy(item, depth + 1) for item in value]
+        if not isinstance(value, (dict, Mapping)):
+            raise InvalidConstraint(f"the schema holds a {type(value).__name__}, which is not JSON")
+        return {copy(_key(key), depth): copy(item, depth + 1) for key, item in value.items()}
 
     return copy(schema, 0)
+
+
+def _key(key: object) -> str:
+    if not isinstance(key, str):
+        raise InvalidConstraint("the schema has a key that is not a string")
+    return key
 
 
 def strict_schema(schema: object) -> dict[str, Any]:

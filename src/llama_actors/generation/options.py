@@ -2,15 +2,16 @@
 
 import math
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Annotated, Any, TypedDict
 
 import msgspec
 from msgspec import Meta
 
-from llama_actors.chat.shaping import UNCHECKED_OPTIONS, Shaping, take_shaping
+from llama_actors.chat.shaping import Shaping, parse_shaping
 from llama_actors.chat.tools import Tool
+from llama_actors.constraints.constraint import ConstraintOptions
 from llama_actors.engine.protocol import Sampling
 from llama_actors.validation import checked, checked_text, converted
 
@@ -18,13 +19,23 @@ _MOST_STOPS = 256
 _LONGEST_STOP = 1024
 _LONGEST_SCOPE = 8192
 _LARGEST_BIAS = 1e6
+_MOST_TOKEN_IDS = 1 << 22
 _INT32 = 2**31 - 1
+_UNCHECKED = {*ConstraintOptions.__struct_fields__, "tools"}
+"""These have parsers of their own, with better messages."""
+_SHAPING = {*_UNCHECKED, "tool_choice", "max_tool_rounds", "thinking", "template_variables"}
 
 
 class RequestOptions(TypedDict, total=False):
-    """`None` is the same as leaving an option out. Sampling defaults are the GGUF's, else llama.cpp's."""
+    """The keyword options of `generate`, `stream`, `complete` and a session's turns.
+
+    For example, `model.generate("Name a colour.", temperature=0, choices=["red", "green"])`. `None` is the
+    same as leaving an option out. Sampling defaults are the GGUF's, else llama.cpp's. An unknown name or a
+    wrong type raises `TypeError`, and a value out of range `ValueError`.
+    """
 
     max_tokens: Annotated[int, Meta(ge=1)] | None
+    """For each round. The default is the room that is left in the context."""
     temperature: Annotated[float, Meta(ge=0, le=1000)] | None
     top_k: Annotated[int, Meta(ge=0, le=_INT32)] | None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None
@@ -36,14 +47,18 @@ class RequestOptions(TypedDict, total=False):
     """How many of the latest tokens, prompt included, the three penalties look at."""
     seed: int | None
     stop: str | Sequence[str] | None
+    """The reply ends before the first of these strings."""
     logit_bias: Mapping[int, float] | None
+    """From token id to bias. `-math.inf` bans a token."""
     logprobs: bool | Annotated[int, Meta(ge=0, le=100)] | None
     """`True` for each token's own, or a number for that many alternatives as well."""
     priority: Annotated[int, Meta(ge=-_INT32, le=_INT32)] | None
+    """Among waiting requests, the higher goes first."""
     cache_scope: str | None
     """Requests reuse each other's computed prefixes only within one scope."""
 
     json_schema: Mapping[str, Any] | bool | None
+    """A request takes one of `type`, this and the next three. The result is in `reply.value`."""
     regex: str | None
     grammar: str | None
     """GBNF or Lark."""
@@ -69,19 +84,41 @@ class Options(msgspec.Struct, frozen=True):
     shaping: Shaping
 
 
+class _Decoding(msgspec.Struct):
+    """The options that need more than a check of their type, or that are not the sampler's."""
+
+    max_tokens: int | None = None
+    priority: int = 0
+    cache_scope: str = ""
+    stop: str | Sequence[str] = ()
+    logprobs: bool | int = False
+    logit_bias: Mapping[int, float] = {}
+    seed: int = msgspec.field(default_factory=lambda: secrets.randbits(64))
+
+
 def parse_options(given: Mapping[str, Any], defaults: Sampling, vocabulary_size: int) -> Options:
+    """Check a request's options, and copy whatever the caller might change afterwards."""
+    _check_length("stop", given.get("stop"), _MOST_STOPS)
+    _check_length("logit_bias", given.get("logit_bias"), vocabulary_size)
     # `type` is not in `RequestOptions`, because each method names it to type its reply.
     options = checked(
-        {name: given[name] for name in given.keys() - {"type"}}, RequestOptions, unchecked=UNCHECKED_OPTIONS
+        {name: given[name] for name in given.keys() - {"type"}}, RequestOptions, unchecked=_UNCHECKED
     )
-    shaping = take_shaping(options, given.get("type"))
-    max_tokens, priority = options.pop("max_tokens", None), options.pop("priority", 0)
-    scope = checked_scope(options.pop("cache_scope", ""))
-    stop = _stops(options.pop("stop", ()))
-    options["logprobs"] = _alternatives(options.get("logprobs", False), vocabulary_size)
-    options["logit_bias"] = _biases(options.get("logit_bias", {}), vocabulary_size)
-    options["seed"] = options.get("seed", secrets.randbits(64)) % 2**64
-    return Options(msgspec.structs.replace(defaults, **options), max_tokens, stop, priority, scope, shaping)
+
+    def take(names: Iterable[str]) -> dict[str, Any]:
+        return {name: options.pop(name) for name in names if name in options}
+
+    shaping = parse_shaping(type=given.get("type"), **take(_SHAPING))
+    decoding = _Decoding(**take(_Decoding.__struct_fields__))
+    sampling = msgspec.structs.replace(
+        defaults,
+        logprobs=_alternatives(decoding.logprobs, vocabulary_size),
+        logit_bias=_biases(decoding.logit_bias, vocabulary_size),
+        seed=decoding.seed % 2**64,
+        **options,
+    )
+    stop, scope = _stops(decoding.stop), checked_scope(decoding.cache_scope)
+    return Options(sampling, decoding.max_tokens, stop, decoding.priority, scope, shaping)
 
 
 def sampling_defaults(metadata: Mapping[str, str]) -> Sampling:
@@ -104,6 +141,7 @@ def sampling_defaults(metadata: Mapping[str, str]) -> Sampling:
 
 
 def checked_tokens(name: str, tokens: object, vocabulary_size: int) -> list[int]:
+    _check_length(name, tokens, _MOST_TOKEN_IDS)
     ids: list[int] = list(converted(name, tokens, list[int]))
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < vocabulary_size:
@@ -119,10 +157,14 @@ def checked_scope(value: object) -> str:
     return scope
 
 
+def _check_length(name: str, entries: object, limit: int) -> None:
+    """This comes before the entries are checked, since the event loop would wait for each of them."""
+    if isinstance(entries, Sized) and not isinstance(entries, str) and len(entries) > limit:
+        raise ValueError(f"{name} has {len(entries):,} entries, and the limit is {limit:,}")
+
+
 def _stops(given: str | Sequence[str]) -> tuple[str, ...]:
     stops = (given,) if isinstance(given, str) else tuple(given)
-    if len(stops) > _MOST_STOPS:
-        raise ValueError(f"there are {len(stops)} stop strings, and the limit is {_MOST_STOPS}")
     for stop in stops:
         if not 1 <= len(checked_text("a stop string", stop)) <= _LONGEST_STOP:
             raise ValueError(f"a stop string must have 1 to {_LONGEST_STOP} characters, not {len(stop)}")

@@ -34,6 +34,7 @@ class Service:
         """For requests that take several rounds. It lasts as long as the model."""
         self.prompts = prompts
         self.limits = limits
+        prompts.context_size = limits.context_size
         self.engines = dispatcher.engines
         self.dispatcher = dispatcher
         self._slots = limits.slots * len(self.engines.replicas)

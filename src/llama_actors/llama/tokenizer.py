@@ -8,11 +8,18 @@ token the text is cut just after it, so that the two halves are tokenized apart.
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 from llama_actors import _native
+from llama_actors.actors.tasks import stop_if_abandoned
+
+_RUN = 4096
+"""The native tokenizer cuts a text each time that so many characters pass with no end of a word."""
+_LAST_WORD_END = re.compile(r".*[A-Za-z0-9](?=[ \n])", re.DOTALL)
+_CHUNK = 4 * _RUN
+_OVERLAP = 512
 
 
 class Tokenizer:
@@ -35,23 +42,26 @@ class Tokenizer:
         for text in self._special:
             self._special_lengths.setdefault(text[:2], set()).add(len(text))
 
+        secret = secrets.randbelow(9 * 10**17) + 10**17
+        self._masks = {text[0]: f"{secret}{ord(text[0]):07}" for text in self._special}
+        self._unmasking = {mask: opener for opener, mask in self._masks.items()}
+        self._any_mask = re.compile("|".join(self._masks.values()) or "(?!)")
         # A letter or space is masked only in a whole token, or templates could not compare ordinary words.
-        openers = {
-            f"{re.escape(text[0])}(?={re.escape(text[1:])})"
-            if text[0].isalnum() or text[0].isspace()
-            else re.escape(text[0])
-            for text in self._special
-        }
-        self._openers = re.compile("|".join(sorted(openers)) or "(?!)")
-        self._secret = str(secrets.randbelow(9 * 10**17) + 10**17)
-        self._masks = re.compile(rf"{self._secret}(\d{{7}})")
+        signs = [opener for opener in self._masks if not (opener.isalnum() or opener.isspace())]
+        self._masking = {sign: self._masks[sign] for sign in signs}
+        words = [text for text in self._special if text[0] not in signs]
+        self._word_openers = words and re.compile(
+            "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in words)
+        )
         self._anchor = vocabulary.tokenize("\n", special=False)
         self._adds_space = b"".join(map(self.piece, self._anchor)).startswith(b" ")
 
     def mask(self, value: Any) -> Any:
         """Mask every string in a JSON-like value."""
         if isinstance(value, str):
-            return self._openers.sub(lambda match: f"{self._secret}{ord(match[0]):07}", value)
+            if self._word_openers:
+                value = self._word_openers.sub(lambda match: self._masks[match[0]], value)
+            return self._replaced(value, self._masking)
         if isinstance(value, Mapping):
             return {self.mask(key): self.mask(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -59,24 +69,19 @@ class Tokenizer:
         return value
 
     def unmask(self, text: str) -> str:
-        return self._masks.sub(lambda match: chr(int(match[1])), text)
+        return self._replaced(text, self._unmasking)
 
-    def encode(self, masked: str) -> list[int]:
-        """Special tokens are recognised wherever their opening character was not masked."""
+    def encode(self, masked: str, progress: Callable[[int], None] = lambda tokens: None) -> list[int]:
+        """Special tokens are recognised wherever their opening character was not masked.
+
+        On the way, `progress` is told how many tokens there are at least, and may raise to stop the work.
+        """
         text = self.unmask(masked)
-        cuts, shrunk = [], 0
-        for match in self._masks.finditer(masked):
-            at = match.start() - shrunk
-            shrunk += len(match[0]) - 1
-            if any(
-                text[at : at + length] in self._special
-                for length in self._special_lengths.get(text[at : at + 2], ())
-            ):
-                cuts.append(at + 1)
-        first, *others = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
-        tokens = self._vocabulary.tokenize(first, special=True)
-        for other in others:
-            tokens += self._continue(other)
+        tokens: list[int] = []
+        for start, end in pairwise(chain([0], self._cuts(masked, text), [len(text)])):
+            progress(len(tokens))
+            tokenize = self._continue if start else self._tokenize
+            tokens.extend(tokenize(text[start:end], lambda count: progress(len(tokens) + count)))
         return tokens
 
     def with_bos(self, tokens: list[int]) -> list[int]:
@@ -89,13 +94,72 @@ class Tokenizer:
     def piece(self, token: int) -> bytes:
         return self._vocabulary.piece(token, special=True)
 
-    def _continue(self, text: str) -> list[int]:
+    def _replaced(self, text: str, replacements: Mapping[str, str]) -> str:
+        """Work a slice at a time, since `str.replace` holds the GIL. No slice ends inside a mask."""
+        pieces, start = [], 0
+        while start < len(text):
+            stop_if_abandoned()
+            end = start + _CHUNK
+            if mask := self._any_mask.search(text, end - _OVERLAP, end + _OVERLAP):
+                end = mask.end()
+            piece, start = text[start:end], end
+            for old, new in replacements.items():
+                piece = piece.replace(old, new)
+            pieces.append(piece)
+        return "".join(pieces)
+
+    def _cuts(self, masked: str, text: str) -> Iterator[int]:
+        """The places in `text` just after a masked character that opens a special token."""
+        shrunk = 0
+        for match in self._any_mask.finditer(masked):
+            stop_if_abandoned()
+            at = match.start() - shrunk
+            shrunk += len(match[0]) - 1
+            lengths = self._special_lengths.get(text[at : at + 2], ())
+            if any(text[at : at + length] in self._special for length in lengths):
+                yield at + 1
+
+    def _continue(self, text: str, progress: Callable[[int], None]) -> list[int]:
         """SentencePiece puts a space before a text. Mid-prompt, a newline takes that space and is dropped."""
         if self._adds_space:
-            tokens = self._vocabulary.tokenize("\n" + text, special=True)
+            tokens = self._tokenize("\n" + text, progress)
             if tokens[: len(self._anchor)] == self._anchor:
                 return tokens[len(self._anchor) :]
-        return self._vocabulary.tokenize(text, special=True)
+        return self._tokenize(text, progress)
+
+    def _tokenize(self, text: str, progress: Callable[[int], None]) -> list[int]:
+        """Work in chunks, because a call of llama.cpp cannot be stopped, and is quadratic in special tokens.
+
+        Neighbouring chunks overlap. They are joined at the overlap's middle token, if the text on neither
+        side changes the tokens around it, so the result is that of one call. If it does, the chunk grows.
+        """
+        tokens: list[int] = []
+        start, size, repeated = 0, _CHUNK, 0
+        chunk, end = self._chunk(text, start, size)
+        while end < len(text):
+            overlap = self._vocabulary.tokenize(text[end - _OVERLAP : end], special=True)
+            middle = len(overlap) // 2
+            join = len(chunk) - len(overlap) + middle
+            progress(len(tokens) + join - repeated)
+            following, following_end = self._chunk(text, end - _OVERLAP, _CHUNK)
+            if middle and join > repeated and following[:middle] + chunk[join:] == overlap:
+                tokens += chunk[repeated:join]
+                start, size, repeated = end - _OVERLAP, _CHUNK, middle
+                chunk, end = following, following_end
+            else:
+                size *= 2
+                chunk, end = self._chunk(text, start, size)
+        return tokens + chunk[repeated:]
+
+    def _chunk(self, text: str, start: int, size: int) -> tuple[list[int], int]:
+        """Return the tokens of about `size` characters and an overlap, and where they end."""
+        stop_if_abandoned()
+        end = start + size + _OVERLAP
+        if end < len(text):
+            # The overlap begins where the native tokenizer begins to count a run, so that its cuts stay put.
+            word = _LAST_WORD_END.match(text, start, start + size)
+            end -= (start + size - (word.end() if word else start)) % _RUN
+        return self._vocabulary.tokenize(text[start:end], special=True), end
 
     def _text_of(self, token: int) -> str:
         return self.piece(token).decode(errors="replace") if token >= 0 else ""

@@ -16,7 +16,7 @@ from llama_actors.generation.service import Service
 from llama_actors.generation.stream import Start, Stream, reply_to
 from llama_actors.hosting.files import ModelFiles
 from llama_actors.hosting.replicas import ReplicaStats
-from llama_actors.messages import Conversation, as_messages
+from llama_actors.messages import Conversation, request_messages
 from llama_actors.replies import Reply, Value
 from llama_actors.sessions.handle import Session
 from llama_actors.sessions.options import SessionOptions
@@ -192,7 +192,7 @@ class Model:
         return f"<Model {self.info.name!r}>"
 
     def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Start:
-        messages, prompts = as_messages(prompt), self._service.prompts
+        messages, prompts = request_messages(prompt), self._service.prompts
         return self._starter(
             lambda added, shaping: prompts.chat(messages + added, shaping), self._service.parse(given)
         )

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from llama_actors.generation.call import Call
 from llama_actors.generation.stream import Start, Stream, reply_to
-from llama_actors.messages import Conversation, Message, as_messages
+from llama_actors.messages import Conversation, Message, request_messages
 from llama_actors.replies import Reply, Value
 from llama_actors.sessions.actor import SessionActor
 from llama_actors.sessions.errands import Edit, TurnErrand
@@ -85,7 +85,7 @@ class Session:
 
     def _turn(self, message: Conversation, given: Mapping[str, Any]) -> Start:
         actor = self._actor
-        if not (messages := as_messages(message)):
+        if not (messages := request_messages(message)):
             raise ValueError("a turn needs at least one message")
         merged = {name: actor.options.get(name) for name in ("cache_scope", "on_cancel")}
         merged |= {name: value for name, value in given.items() if value is not None or name not in merged}

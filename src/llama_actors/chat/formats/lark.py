@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from llama_actors.constraints.grammars import lark_string
+from llama_actors.errors import InvalidConstraint
+from llama_actors.messages import MOST_CHARACTERS, size_of
 
 _ANYTHING = "/(?s:.*)/"
 
@@ -39,6 +41,7 @@ class Lark:
 
     def __init__(self, markers: tuple[str, ...], spell: Callable[[str], str]) -> None:
         self.schemas: dict[str, dict[str, Any]] = {}
+        self._schema_size = 0
         self._spellings = {marker: spell(marker) for marker in markers}
         self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
         self._rules: dict[str, str] = {}
@@ -58,6 +61,12 @@ class Lark:
         return f"{self.terminal(text)} {end}" if end.startswith("<") else self.terminal(f"({text}) {end}")
 
     def json(self, schema: dict[str, Any]) -> str:
+        # A part of a tool's schema carries all that it refers to, so the parts can far outgrow the whole.
+        self._schema_size += size_of(schema)
+        if self._schema_size > MOST_CHARACTERS:
+            raise InvalidConstraint(
+                f"the tools' grammar is larger than the limit of {MOST_CHARACTERS:,} characters"
+            )
         name = f"arguments_{len(self.schemas)}"
         self.schemas[name] = schema
         return f"@{name}"

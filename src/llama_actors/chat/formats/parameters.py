@@ -6,11 +6,13 @@ from urllib.parse import unquote
 
 import msgspec
 
+from llama_actors.actors.tasks import stop_if_abandoned
 from llama_actors.constraints.schemas import follow_pointer
 from llama_actors.errors import InvalidConstraint
 
 Schema: TypeAlias = dict[str, Any]
 
+_MOST_BRANCHES = 10_000
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -49,7 +51,15 @@ def branches(schema: Schema | bool, root: Schema) -> list[Schema]:
     found: list[Schema] = []
     followed: set[str] = set()
     waiting = [schema]
+    steps = 0
     while waiting:
+        # An `anyOf`, a `oneOf` and an `enum` side by side multiply, and the parser runs on the event loop.
+        steps += 1
+        if steps + len(waiting) + len(found) > _MOST_BRANCHES:
+            raise InvalidConstraint(
+                f"a tool's parameter has more than the limit of {_MOST_BRANCHES:,} alternatives"
+            )
+        stop_if_abandoned()
         part = _checked(waiting.pop())
         if isinstance(part, bool):
             waiting += [{}] if part else []
