@@ -11,7 +11,7 @@ from tests.support.driving import drain, gather, read
 
 pytestmark = pytest.mark.anyio
 
-REFERENCE = json.loads((Path(__file__).parents[1] / "models" / "reference.json").read_text())
+REFERENCE = json.loads((Path(__file__).parents[1] / "sources" / "reference.json").read_text())
 LOOPING = "la la la la la la la la la la la la"
 
 
