@@ -83,9 +83,8 @@ def size_of(value: object, limit: int = MOST_CHARACTERS) -> int:
                 continue
             elif isinstance(item, Message):
                 size += 3 * _VALUE_CHARACTERS
-                inner += filter(
-                    None, (item.content, item.name, item.reasoning, item.tool_calls, item.tool_call_id)
-                )
+                texts = (item.content, item.name, item.reasoning, item.tool_call_id)
+                inner += filter(None, (*texts, item.tool_calls))
             elif isinstance(item, (list, tuple, set, frozenset)):
                 size += _VALUE_CHARACTERS * len(item)
                 inner += item if size <= limit else ()
@@ -178,9 +177,7 @@ def _as_message(where: str, item: Message | Mapping[str, Any]) -> Message:
         case Message(role, str(text), name=None, reasoning="", tool_calls=(), tool_call_id=None):
             if role in _ROLES and text.isascii():
                 return item
-        case {"role": role, "content": str(text), **others} if (
-            not others and role in _ROLES and text.isascii()
-        ):
+        case {"role": role, "content": str(text), **rest} if not rest and role in _ROLES and text.isascii():
             return Message(role, text)
     given: _Message = converted(where, as_dict(item) if isinstance(item, Message) else item, _Message)
     if not isinstance(item, Message):
@@ -216,18 +213,12 @@ def _as_message(where: str, item: Message | Mapping[str, Any]) -> Message:
 def _refuse_unsupported(where: str, message: Mapping[str, Any]) -> None:
     """Clients write such keys with null or an empty list when they have nothing, which is no fault."""
     for key, value in message.items():
-        if (
-            key in _Message.__struct_fields__
-            or value is None
-            or (isinstance(value, Sized) and not len(value))
-        ):
-            continue
         if key == "additional_kwargs" and isinstance(value, dict):  # LangChain keeps OpenAI's keys there.
             _refuse_unsupported(where, value)
-        elif _UNSUPPORTED_KEY.fullmatch(key) and value is not False:
-            raise ValueError(
-                f"{where} has {key!r}, which is not supported; a message holds text and tool_calls"
-            )
+        elif key != "tool_calls" and _UNSUPPORTED_KEY.fullmatch(str(key)):
+            is_empty = len(value) == 0 if isinstance(value, Sized) else not value  # An image may be an array.
+            if not is_empty:
+                raise ValueError(f"{where} has {key!r}, and only text and tool_calls are supported")
 
 
 def _arguments(call: _Call) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from llama_actors.chat.formats.parameters import branches
 from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.llama.weights import load_vocabulary
 from llama_actors.testing import Script
+from tests.formats.families import family
 from tests.support import tiny
 from tests.support.driving import open_tiny
 from tests.typed.walks import parse_constraint
@@ -175,9 +176,26 @@ async def test_a_cancelled_rendering_makes_way_for_the_next(dense, monkeypatch):
         assert (await model.generate("hi", max_tokens=1)).finish_reason == "length"
 
 
+async def test_too_many_token_ids_are_refused(model):
+    with pytest.raises(ValueError, match="limit is 4,194,304"):
+        model.stream_complete([5] * (2**22 + 1))
+
+
 def test_alternatives_that_multiply_are_refused():
     with pytest.raises(InvalidConstraint, match="limit"):
         branches({"anyOf": [{}] * 200, "oneOf": [{}] * 200}, {})
+
+
+def test_a_grammar_that_repeats_a_large_schema_for_each_parameter_is_refused():
+    parameters = {
+        "properties": {
+            f"p{number}": {"type": "array", "items": {"$ref": "#/$defs/a"}} for number in range(20)
+        },
+        "$defs": {"a": {"description": MEGABYTE[:900_000]}},
+    }
+    offered = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    with pytest.raises(InvalidConstraint, match="grammar is larger than the limit"):
+        family("qwen-xml").format.grammar("", offered, "required", False, repr)
 
 
 def test_large_constraints_are_not_kept():

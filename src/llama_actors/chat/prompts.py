@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from llama_actors.actors.tasks import ThreadLimit, in_thread
 from llama_actors.chat.shaping import PLAIN, Expectation, Shaping, expect
@@ -22,8 +22,6 @@ _LONG_CHARACTERS = 1 << 16
 _TAIL_CHARACTERS = 256
 _SPARE_TOKENS = 1 << 16
 """A prompt is counted to its end if it has at most twice the context's tokens, and these."""
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,24 +48,18 @@ class Prompts:
     async def warm_up(self) -> None:
         """Compile the template ahead of the first chat. A fault in it is for each chat to report."""
         with suppress(ValueError):
-            await self._in_order(0, lambda: (self.template, self.format))
+            await in_thread(lambda: (self.template, self.format), self._short)
 
     async def chat(self, messages: Sequence[Message], shaping: Shaping = PLAIN) -> Prompt:
         if not messages:
             raise ValueError("a chat needs at least one message")
-        contents = (messages, shaping.schemas, shaping.variables)
-
-        def work() -> Prompt:
-            check_size(contents)
-            return self._render(messages, shaping)
-
-        # The event loop counts only far enough to choose a queue.
-        is_long = size_of(contents, _LONG_CHARACTERS) > _LONG_CHARACTERS
-        return await in_thread(work, self._long if is_long else self._short)
+        # The event loop counts only far enough to choose a queue. The worker thread counts the rest.
+        size = size_of((messages, shaping.schemas, shaping.variables), _LONG_CHARACTERS)
+        return await in_thread(lambda: self._render(messages, shaping), self._queue_for(size))
 
     async def raw(self, prompt: str | list[int]) -> Prompt:
         if isinstance(prompt, str):
-            tokens = await self._in_order(len(prompt), lambda: self._encode(self.tokenizer.mask(prompt)))
+            tokens = await self._with_text(prompt, lambda: self._encode(self.tokenizer.mask(prompt)))
         else:
             tokens = prompt
         if not tokens:
@@ -83,13 +75,12 @@ class Prompts:
         return work() if shaping.is_free else await in_thread(work, self.grammar_threads)
 
     async def tokenize(self, text: str, *, special: bool = False) -> list[int]:
-        tokenizer = self.tokenizer
-        return await self._in_order(
-            len(text), lambda: tokenizer.encode(text if special else tokenizer.mask(text))
-        )
+        encode, mask = self.tokenizer.encode, self.tokenizer.mask
+        return await self._with_text(text, lambda: encode(text if special else mask(text)))
 
     async def detokenize(self, tokens: list[int], *, special: bool) -> str:
-        return await self._in_order(len(tokens), lambda: self.tokenizer.decode(tokens, special=special))
+        work = partial(self.tokenizer.decode, tokens, special=special)
+        return await in_thread(work, self._queue_for(len(tokens)))
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -108,8 +99,8 @@ class Prompts:
         return choose_format(self.source)
 
     def _render(self, messages: Sequence[Message], shaping: Shaping) -> Prompt:
-        tokenizer = self.tokenizer
-        template = self.template
+        check_size((messages, shaping.schemas, shaping.variables))
+        tokenizer, template = self.tokenizer, self.template
         prepared = self.format.prepare(
             [as_dict(message) for message in messages], shaping.schemas, shaping.thinking
         )
@@ -140,7 +131,10 @@ class Prompts:
 
         return self.tokenizer.with_bos(self.tokenizer.encode(masked, give_up_if_hopeless))
 
-    async def _in_order(self, characters: int, work: Callable[[], Result]) -> Result:
-        if characters > MOST_CHARACTERS:
-            raise ValueError(f"the text has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}")
-        return await in_thread(work, self._long if characters > _LONG_CHARACTERS else self._short)
+    def _queue_for(self, size: int) -> ThreadLimit:
+        return self._long if size > _LONG_CHARACTERS else self._short
+
+    async def _with_text(self, text: str, work: Callable[[], list[int]]) -> list[int]:
+        if len(text) > MOST_CHARACTERS:
+            raise ValueError(f"the text has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}")
+        return await in_thread(work, self._queue_for(len(text)))

@@ -17,7 +17,6 @@ from llama_actors.constraints.constraint import (
 )
 from llama_actors.constraints.grammars import lark_string
 from llama_actors.llama.tokenizer import Tokenizer
-from llama_actors.messages import check_size
 from llama_actors.validation import checked_text
 
 if TYPE_CHECKING:
@@ -64,6 +63,8 @@ PLAIN = Shaping()
 
 @dataclass(frozen=True, slots=True)
 class Expectation:
+    """How one round's output is constrained and read. `markers` are control tokens that `parser` must see."""
+
     constraint: Constraint | None = None
     grammar: str | None = None
     parser: Parser | None = None
@@ -124,7 +125,6 @@ def _variables(given: Mapping[str, Any]) -> Mapping[str, Any]:
     """Only JSON values, since those are all that can be masked."""
     if reserved := given.keys() & _RESERVED_VARIABLES:
         raise ValueError(f"template_variables cannot set {min(reserved)!r}")
-    check_size(given)
     try:
         text = json.dumps(dict(given), ensure_ascii=False)
     except (TypeError, ValueError) as error:

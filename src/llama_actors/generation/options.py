@@ -13,6 +13,7 @@ from llama_actors.chat.shaping import Shaping, parse_shaping
 from llama_actors.chat.tools import Tool
 from llama_actors.constraints.constraint import ConstraintOptions
 from llama_actors.engine.protocol import Sampling
+from llama_actors.messages import check_size
 from llama_actors.validation import checked, checked_text, converted
 
 _MOST_STOPS = 256
@@ -100,6 +101,7 @@ def parse_options(given: Mapping[str, Any], defaults: Sampling, vocabulary_size:
     """Check a request's options, and copy whatever the caller might change afterwards."""
     _check_length("stop", given.get("stop"), _MOST_STOPS)
     _check_length("logit_bias", given.get("logit_bias"), vocabulary_size)
+    check_size(given.get("template_variables"))
     # `type` is not in `RequestOptions`, because each method names it to type its reply.
     options = checked(
         {name: given[name] for name in given.keys() - {"type"}}, RequestOptions, unchecked=_UNCHECKED
