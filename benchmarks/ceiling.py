@@ -13,10 +13,10 @@ from contextlib import ExitStack
 
 from benchmarks.paced import REPLY_TOKENS, PacedSpec
 from llama_actors import Model, Ray, open_model
+from llama_actors.hosting.actor import SCRIPTS, connect
 from llama_actors.hosting.files import Origin
 from llama_actors.hosting.link import Link
 from llama_actors.hosting.options import Isolation
-from llama_actors.hosting.replicas import STAND_INS, connect
 from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.testing import Script
 from llama_actors.validation import absolute
@@ -27,8 +27,7 @@ _SECONDS = 5
 
 async def measure(isolation: Isolation, replicas: int, streams: int) -> str:
     def paced(spec: ModelHostSpec, where: Isolation) -> Link:
-        origin = Origin.of(script, None, spec.weights.parts)
-        return connect(PacedSpec(spec.weights, _STEPS_PER_SECOND), where, origin)
+        return connect(PacedSpec(spec.weights, _STEPS_PER_SECOND), where, Origin(str(script), None))
 
     async def keep_reading(model: Model) -> None:
         while True:
@@ -37,7 +36,7 @@ async def measure(isolation: Isolation, replicas: int, streams: int) -> str:
                     pass
 
     script = Script("")
-    STAND_INS[absolute(script)] = paced
+    SCRIPTS[absolute(script)] = paced
     async with open_model(script, isolation=isolation, replicas=replicas, slots=streams) as model:
         readers = [asyncio.create_task(keep_reading(model)) for _ in range(replicas * streams)]
         await asyncio.sleep(1)

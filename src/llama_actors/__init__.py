@@ -13,11 +13,10 @@ from llama_actors.actors import (
     SupervisorSpec,
     open_supervisor,
 )
-from llama_actors.embeddings.handle import Embedder
+from llama_actors.embeddings.actor import EmbedderSpec, open_embedder
+from llama_actors.embeddings.embedder import Embedder, EmbeddingStream
 from llama_actors.embeddings.options import EmbedderOptions, EmbedOptions
 from llama_actors.embeddings.results import EmbedderInfo, EmbedderStats, Embeddings, Ranked, TextOverflow
-from llama_actors.embeddings.spec import EmbedderSpec, open_embedder
-from llama_actors.embeddings.stream import EmbeddingStream
 from llama_actors.errors import (
     ActorCrashed,
     ActorStopped,
@@ -33,7 +32,7 @@ from llama_actors.errors import (
     TooManyRestarts,
 )
 from llama_actors.generation.options import RequestOptions
-from llama_actors.generation.stream import Stream
+from llama_actors.generation.request import Stream
 from llama_actors.hosting.options import Ray
 from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.messages import Message, ToolCall
@@ -42,7 +41,7 @@ from llama_actors.model.model import Model, ModelInfo, Stats
 from llama_actors.model.options import MTP, ModelOptions, PromptLookup
 from llama_actors.progress import Progress
 from llama_actors.replies import Done, Event, Logprob, Reasoning, Reply, Text, Timings, Usage
-from llama_actors.sessions.handle import Session
+from llama_actors.sessions.session import Session
 
 __all__ = [
     "MTP",

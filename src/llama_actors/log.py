@@ -7,10 +7,16 @@ import structlog
 
 logging.getLogger("llama_actors").addHandler(logging.NullHandler())
 
-_PLAIN: list[Any] = [
-    structlog.stdlib.filter_by_level,
-    structlog.processors.KeyValueRenderer(key_order=["event"]),
-]
+_as_text = structlog.processors.KeyValueRenderer(key_order=["event"])
+
+
+def _for_logging(logger: Any, level: str, event: Any) -> tuple[tuple[str], dict[str, Any]]:
+    """`logging` gets an exception as it is, so that its handlers show the traceback."""
+    error = event.pop("exc_info", None)
+    return (_as_text(logger, level, event),), {"exc_info": error}
+
+
+_PLAIN: list[Any] = [structlog.stdlib.filter_by_level, _for_logging]
 
 
 class Logger:

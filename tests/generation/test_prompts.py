@@ -20,7 +20,7 @@ async def model(dense):
 
 async def rendered(model, *messages):
     """The prompt's text, and the special tokens in it."""
-    tokens = (await model._service.prompts.chat(messages)).tokens
+    tokens = (await model._responder.prompts.chat(messages)).tokens
     pieces = [await model.detokenize([token]) for token in tokens]
     return await model.detokenize(tokens), [
         piece for piece in pieces if piece in tiny.CONTROL + tiny.USER_DEFINED

@@ -88,7 +88,7 @@ async def test_tokens_are_those_of_transformers(model):
     for case in REFERENCE["texts"]:
         assert await model.tokenize(case["text"], special=True) == case["ids"]
     for case in REFERENCE["chats"]:
-        prompt = await model._service.prompts.chat([Message(**message) for message in case["messages"]])
+        prompt = await model._responder.prompts.chat([Message(**message) for message in case["messages"]])
         assert prompt.tokens == case["ids"]
 
 

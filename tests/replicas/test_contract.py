@@ -60,7 +60,7 @@ def kill(replica):
 
 
 def busy_replica(model):
-    return max(model._service.engines.replicas, key=lambda replica: replica.load)
+    return max(model._responder.router.replicas, key=lambda replica: replica.load)
 
 
 async def test_concurrent_requests_spread_out_and_give_a_lone_engines_text(model, hybrid):
@@ -69,7 +69,7 @@ async def test_concurrent_requests_spread_out_and_give_a_lone_engines_text(model
     expected = await fresh(hybrid, words(9), **options)
     for reply in replies:
         assert_same(reply, expected)
-    assert all(replica.last_chosen for replica in model._service.engines.replicas)
+    assert all(replica.last_chosen for replica in model._responder.router.replicas)
 
 
 async def test_a_cancel_ends_in_one_done_and_stops_the_engine(model):
@@ -117,7 +117,7 @@ async def test_streams_move_when_a_replica_dies_and_it_is_replaced(model, hybrid
     with slow_motion(model):
         streams = [await start(words(9), **SAMPLED).__aenter__() for start in starters]
         heads = [await read(stream, 1) for stream in streams]
-        kill(model._service.engines.place_of(chats[1]._actor.engine))
+        kill(model._responder.router._replica_of(chats[1]._actor._engine))
     results = await gather(*map(drain, streams))
 
     expected = await fresh(hybrid, words(9), **SAMPLED)
@@ -175,7 +175,7 @@ class TestOpeningAndClosing:
             async with anyio.create_task_group() as group:
                 group.start_soon(embed)
                 await until(lambda: all(replica.active for replica in pool.stats().replicas))
-                kill(pool._service.dispatcher.replicas[0])
+                kill(pool._pool.replicas[0])
             await until(lambda: pool.stats().restarts and pool.stats().replicas[0].serving)
             assert [replica.restarts for replica in pool.stats().replicas] == [1, 0]
         np.testing.assert_allclose(*results, atol=2e-3)

@@ -1,36 +1,48 @@
 """How a node that does not share the application's disk finds the model."""
 
-import os
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 from llama_actors import LoadError
-from llama_actors.hosting.files import Origin
-from llama_actors.sources import resolve
+from llama_actors.hosting.files import find_files
+from llama_actors.llama.weights import check_files
+from llama_actors.model.options import parse_model_options
 from tests.sources.checkpoints import save_llama
 
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
-def test_a_node_without_the_applications_file_makes_its_own_from_the_source(tmp_path, monkeypatch):
+
+async def opened(source):
+    return await find_files(parse_model_options(source, {}).hosting, lambda progress: None)
+
+
+def on_a_node(files):
+    """What a Ray actor does before it loads."""
+    weights = replace(files.weights, parts=files.origin.find(files.weights.parts))
+    check_files(weights)
+    return weights.parts
+
+
+async def test_a_node_without_the_applications_file_makes_its_own_from_the_source(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LLAMA_ACTORS_CACHE", str(tmp_path / "application"))
     save_llama(tmp_path / "checkpoint")
-    parts = (os.fsencode(resolve("checkpoint")),)
-    origin = Origin.of("checkpoint", None, parts)
+    files = await opened("checkpoint")
 
     monkeypatch.chdir("/")
     monkeypatch.setenv("LLAMA_ACTORS_CACHE", str(tmp_path / "node"))
-    assert origin.find(parts) == parts
+    assert on_a_node(files) == files.weights.parts
     shutil.rmtree(tmp_path / "application")
-    assert origin.find(parts)[0].startswith(bytes(tmp_path / "node"))
+    assert on_a_node(files)[0].startswith(bytes(tmp_path / "node"))
 
 
-def test_a_missing_or_different_file_is_refused(dense, tmp_path):
-    parts = (bytes(path := shutil.copy(dense, tmp_path / "model.gguf")),)
-    origin = Origin.of(path, None, parts)
+async def test_a_missing_or_different_file_is_refused(dense, tmp_path):
+    files = await opened(path := shutil.copy(dense, tmp_path / "model.gguf"))
     path.write_bytes(dense.read_bytes() + b"more")
-    with pytest.raises(LoadError, match="differs from the application's copy"):
-        origin.find(parts)
+    with pytest.raises(LoadError, match=r"it had [\d,]+ bytes and now has"):
+        on_a_node(files)
     path.unlink()
     with pytest.raises(LoadError, match=r"model\.gguf does not exist"):
-        origin.find(parts)
+        on_a_node(files)

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from msgspec.structs import asdict
 
 from llama_actors import (
     ActorCrashed,
@@ -123,7 +124,7 @@ async def test_a_text_that_always_crashes_fails_alone_and_spends_no_restarts(enc
 async def test_a_text_is_not_blamed_for_replicas_that_die_together(encoder, bench):
     async def kill_both():
         await until(lambda: bench.batches)
-        idle, busy = sorted(pool._service.dispatcher.replicas, key=lambda replica: len(replica.running))
+        idle, busy = sorted(pool._pool.replicas, key=lambda replica: len(replica.running))
         idle.link.send = lambda command: None  # It is dead, and nobody knows yet.
         for replica in (busy, idle):
             (link := replica.link)._inbox.put(Closed(0, "killed"))
@@ -195,7 +196,8 @@ async def test_replicas_that_fail_to_start_together_raise_one_error():
 )
 def test_defaults_follow_from_where_the_replicas_run(given, expected, monkeypatch):
     monkeypatch.setattr("llama_actors.hosting.options.usable_cores", lambda: 8)
-    assert expected.items() <= parse_model_options(given).items()
+    hosting = parse_model_options("m.gguf", given).hosting
+    assert expected.items() <= (asdict(hosting) | asdict(hosting.weights)).items()
 
 
 @pytest.mark.parametrize(

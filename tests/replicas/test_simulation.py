@@ -1,50 +1,107 @@
-"""The dispatcher among replicas that answer late, crash and return, in a seeded order."""
+"""A model whose hosts answer late, crash and return, in a seeded order."""
 
 import random
-from collections import Counter, deque
-from types import SimpleNamespace
+from collections import deque
+from contextlib import asynccontextmanager
+from itertools import count
 
+import anyio
 import pytest
+from anyio.lowlevel import checkpoint
 
-from llama_actors import ActorCrashed
-from llama_actors.chat.prompts import Prompt
-from llama_actors.engine.protocol import SHARED, Cancel, Gauges, Open, Output, Report, Sampling, Submit
-from llama_actors.generation.call import Call
-from llama_actors.generation.dispatcher import Dispatcher
-from llama_actors.generation.engines import Engines
-from llama_actors.generation.options import parse_options
-from llama_actors.generation.request import Request
-from llama_actors.generation.routing import ModelReplica
-from llama_actors.hosting.replicas import Crash
+from llama_actors import ActorCrashed, open_model
+from llama_actors.engine.protocol import (
+    SHARED,
+    Cancel,
+    Close,
+    Closed,
+    Gauges,
+    Limits,
+    Open,
+    Opened,
+    Output,
+    Report,
+    Submit,
+)
+from llama_actors.hosting.actor import SCRIPTS
+from llama_actors.hosting.link import HostLost, Link
+from llama_actors.testing import Script
+from llama_actors.validation import absolute
+from tests.support.driving import drain, outcome, until
 
-SLOTS, POISON, LENGTH = 2, 13, 5
+pytestmark = pytest.mark.anyio
+
+SLOTS, LENGTH = 2, 5
 ANSWER = "01234"
+POISON = "poison"
+LIMITS = Limits(context_size=1 << 14, slots=SLOTS, cache_size=1 << 14, batch_size=64)
 
 
-class Host:
+class Host(Link):
     """Writes its position as each token's text. Commands and events both travel slowly."""
 
-    def __init__(self):
-        self.commands, self.events = deque(), deque()
-        self.send = self.commands.append
+    pid, can_be_killed = 0, False
+
+    def __init__(self, world):
+        self.commands, self.events, self.arrived = deque(), deque(), deque()
         self.jobs, self.running = {}, set()
         self.dead = False
+        self._world, self._changed = world, anyio.Event()
+        world.hosts.append(self)
 
-    def step(self):
+    async def open(self):
+        if self._world.may_start:
+            await self._world.may_start.wait()
+
+    def send(self, command):
+        if isinstance(command, Open):
+            self._arrive(Opened(command.engine, LIMITS))
+        elif isinstance(command, Close):
+            self._arrive(Closed(command.engine))
+        else:
+            self.commands.append(command)
+
+    async def receive(self):
+        while not self.arrived:
+            await self._changed.wait()
+            self._changed = anyio.Event()
+        if isinstance(event := self.arrived.popleft(), HostLost):
+            raise event
+        return [event]
+
+    async def close(self, *, kill):
+        if self in self._world.hosts:
+            self._world.hosts.remove(self)
+
+    def lose(self, cause):
+        self._world.hosts.remove(self)
+        self._arrive(HostLost(cause))
+
+    def advance(self):
+        if self.events:
+            self._arrive(self.events.popleft())
+        elif self.dead:
+            self.lose("poison")
+        else:
+            self.dead = not self._step()
+
+    def _arrive(self, event):
+        self.arrived.append(event)
+        self._changed.set()
+
+    def _step(self):
         """Return false if it crashes."""
         while self.commands:
             match command := self.commands.popleft():
                 case Submit():
-                    assert command.request not in self.jobs
+                    assert not any(command.request in host.jobs for host in self._world.hosts)
                     self.jobs[command.request] = [command, len(command.generated)]
                 case Cancel(request=number) if number in self.jobs:
                     self._report(outputs=[self._finish(Output(number, text="!", ending="cancelled"))])
-                case Open():
-                    self.events.append(command)
         new = [number for number in self.jobs if number not in self.running][: SLOTS - len(self.running)]
         self.running.update(new)
         self._report(admitted=new, started=[(number, 0) for number in new])
-        if any(POISON in self.jobs[number][0].prompt for number in self.running):
+        if any(self.jobs[number][0].scope == POISON for number in self.running):
             return False
         self._report(outputs=[self._write(number) for number in sorted(self.running)])
         return True
@@ -63,128 +120,107 @@ class Host:
         return output
 
     def _report(self, **news):
-        self.events.append(Report(SHARED, Gauges(), **news))
+        if any(news.values()):
+            self.events.append(Report(SHARED, Gauges(), **news))
 
 
 class World:
-    def __init__(self, seed, replicas=None):
+    def __init__(self, seed):
         self.random = random.Random(seed)
-        self.replicas = [ModelReplica() for _ in range(replicas or self.random.randint(1, 4))]
-        self.engines = Engines(self.replicas)
-        self.dispatcher = Dispatcher(self.engines)
-        self.dedicated = {self.engines.add(None): None for _ in range(2)}
-        self.requests, self.endings = [], {}
-        self.crashes = Counter()
+        self.hosts, self.streams, self.endings, self.poisoned = [], [], {}, set()
+        self.may_start = None
+        self._seeds = count()
 
-    def submit_any(self):
-        free = [number for number, user in self.dedicated.items() if user is None or user in self.endings]
-        engine, owner = self.random.choice([SHARED] * 6 + free), self.random.choice([None, "alice", "bob"])
-        self.submit(POISON if self.random.random() < 0.05 else 1, engine, owner)
+    def __call__(self, spec, isolation):
+        return Host(self)
 
-    def submit(self, token, engine=SHARED, owner=None):
-        prompt = Prompt([token, 2], ())
-        request = Request(
-            Call(streaming=False),
-            prompt,
-            SimpleNamespace(grammar=None, markers=(), parser=None),
-            parse_options({}, Sampling(), 100),
-            LENGTH,
-            SimpleNamespace(end_tokens={2}),
-            lambda ending: self.end(request, ending),
-            engine,
-            owner,
-        )
-        if engine:
-            self.dedicated[engine] = request
-        self.requests.append((request, POISON in prompt.tokens))
-        self.dispatcher.submit(request)
+    @asynccontextmanager
+    async def opened(self, **options):
+        SCRIPTS[absolute(script := Script(""))] = self
+        async with open_model(script, **options) as self.model, anyio.create_task_group() as self._group:
+            yield self.model
+            with anyio.fail_after(120):
+                while len(self.endings) < len(self.streams):
+                    await self.advance()
 
-    def end(self, request, ending):
-        assert request not in self.endings
-        assert not any(request.number in replica.link.jobs for replica in self.replicas if replica.link), (
-            "it ended while an engine still had it"
-        )
-        self.endings[request] = ending
+    def submit(self, start, *, poison=False):
+        seed = next(self._seeds)
+        stream = start("hi", seed=seed, cache_scope=POISON if poison else "")
+        self.streams.append(stream)
+        self.poisoned.update([stream] * poison)
+        self._group.start_soon(self._read, stream, seed)
+        return stream
 
-    def advance(self, replica):
-        host = replica.link
-        if host is None:
-            replica.link = Host()
-            self.dispatcher.attach(replica, SLOTS)
-        elif host.events:
-            event = host.events.popleft()
-            self.engines.opened(event.engine) if isinstance(event, Open) else self.dispatcher.receive(
-                replica, event
-            )
-        elif host.dead:
-            self.lose(replica, "poison")
-        else:
-            host.dead = not host.step()
+    async def advance(self):
+        if self.hosts:
+            self.random.choice(self.hosts).advance()
+        for _ in range(self.random.randint(1, 3)):
+            await checkpoint()
 
-    def lose(self, replica, cause):
-        if replica.link:
-            replica.link = None
-            self.crashes[replica] += 1
-            self.dispatcher.detach(replica, Crash(replica, RuntimeError(cause)))
+    async def _read(self, stream, seed):
+        self.endings[stream] = await outcome(drain(stream))
+        held = [command.sampling.seed for host in self.hosts for command, _ in host.jobs.values()]
+        assert seed not in held, "it ended while an engine still had it"
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 40) for start in (0, 40)])
-def test_every_request_ends_once_with_all_of_its_text_and_only_poison_fails(seeds):
+@pytest.mark.parametrize("seeds", [range(start, start + 15) for start in (0, 15)])
+async def test_every_request_ends_once_with_all_of_its_text_and_only_poison_fails(seeds):
     for seed in seeds:
-        world = World(seed)
+        world, cancelled = World(seed), set()
         choose = world.random.choice
-        for _ in range(600):
-            luck = world.random.random()
-            if luck < 0.1:
-                world.submit_any()
-            elif luck < 0.12 and world.requests:
-                choose(world.requests)[0].call.cancel()
-            elif luck < 0.125:
-                world.lose(choose(world.replicas), "chance")
+        async with world.opened(replicas=world.random.randint(1, 4), max_restarts=1000) as model:
+            chats = [await model.session(name, dedicated=name in "cd") for name in "abcd"]
+            starts = [model.stream_complete] * 4 + [chat.stream for chat in chats]
+            for _ in range(600):
+                luck = world.random.random()
+                if luck < 0.1:
+                    world.submit(choose(starts), poison=world.random.random() < 0.05)
+                elif luck < 0.12 and world.streams:
+                    cancelled.add(stream := choose(world.streams))
+                    stream.cancel()
+                elif luck < 0.125 and world.hosts:
+                    choose(world.hosts).lose("chance")
+                await world.advance()
+
+        for stream, ending in world.endings.items():
+            if isinstance(ending, Exception):
+                assert isinstance(ending, ActorCrashed), seed
+                assert stream in world.poisoned or "chance" in str(ending), seed
+            elif stream in cancelled:
+                assert ANSWER.startswith(ending[1].text.removesuffix("!")), seed
             else:
-                world.advance(choose(world.replicas))
-        for _ in range(5000):
-            if world.dispatcher.requests:
-                world.advance(choose(world.replicas))
-
-        assert (world.dispatcher.requests, world.dispatcher.cancelling) == ({}, set()), seed
-        assert [replica.count_work() for replica in world.replicas] == [(0, 0)] * len(world.replicas)
-        for request, poisoned in world.requests:
-            ending = world.endings[request]
-            if isinstance(ending, ActorCrashed):
-                assert poisoned or "chance" in str(ending), seed
-            elif request.call.cancelled:
-                assert ANSWER.startswith(ending.text.removesuffix("!")), seed
-            else:
-                assert (ending.text, poisoned) == (ANSWER, False), seed
+                assert ("".join(ending[0]), ending[1].text) == (ANSWER, ANSWER), seed
+                assert stream not in world.poisoned, seed
+        stats = model.stats()
+        assert {(each.active, each.queued) for each in (stats, *stats.replicas)} == {(0, 0)}
 
 
-def test_a_flood_of_poison_is_refunded_before_any_replica_has_spent_the_default_budget():
-    for seed in range(10):
-        world = World(seed, replicas=2)
-        for _ in range(30):
-            world.submit(POISON)
-        while world.dispatcher.requests:
-            world.advance(replica := world.random.choice(world.replicas))
-            assert world.crashes[replica] - replica.refunds < 5, seed
+async def test_a_flood_of_poison_is_refunded_before_any_replica_has_spent_the_default_budget():
+    for seed in range(4):
+        world = World(seed)
+        async with world.opened(replicas=2, max_restarts=4) as model:
+            for _ in range(30):
+                world.submit(model.stream_complete, poison=True)
+            while len(world.endings) < 30:
+                await world.advance()
+            assert len(model.tree().children) == 2, seed
+        assert {type(ending) for ending in world.endings.values()} == {ActorCrashed}
 
 
-def test_a_suspect_gets_the_last_replica_once_a_request_that_was_moving_has_left_it():
-    world = World(0, replicas=2)
-    last, doomed = world.replicas
-    world.advance(last)
-    for _ in range(SLOTS + 1):
-        world.submit(1)
-    world.advance(doomed)  # Its free slots make the oldest request move.
-    others = world.requests[1:]
-    world.submit(POISON)
-    world.requests[-1][0].strikes = 1
-    for request, _ in others:
-        request.call.cancel()
-    last.link.commands.append(last.link.commands[SLOTS + 1])  # The mover's ending comes last.
-    del last.link.commands[SLOTS + 1]
-    while doomed.link:
-        world.advance(doomed)
-    for _ in range(20):
-        world.advance(last)
-    assert world.crashes[last] == 1
+@pytest.mark.parametrize("cancels", [False, True])
+async def test_a_request_that_is_moving_to_an_idle_replica_arrives_whole_or_can_be_cancelled(cancels):
+    world = World(0)
+    async with world.opened(replicas=2) as model:
+        crowded, doomed = world.hosts
+        world.may_start = anyio.Event()
+        doomed.lose("chance")
+        await until(lambda: not all(replica.serving for replica in model.stats().replicas))
+        await (oldest := world.submit(model.stream_complete)).accepted()
+        for _ in range(SLOTS):
+            await world.submit(model.stream_complete).accepted()
+        world.may_start.set()
+        await until(lambda: any(isinstance(command, Cancel) for command in crowded.commands))
+        if cancels:
+            oldest.cancel()
+    reply = world.endings[oldest][1]
+    assert (reply.finish_reason, reply.text) == (("cancelled", "!") if cancels else ("length", ANSWER))

@@ -195,7 +195,7 @@ async def test_a_session_that_crashes_comes_back_with_its_history_and_troubles_n
     first = await chat.send("one", **OPTIONS)
     async with neighbour.stream("long", max_tokens=300) as bystander:
         with monkeypatch.context() as patch:
-            patch.setattr("llama_actors.sessions.turn.replace", None)
+            patch.setattr(Store, "revise", None)
             with pytest.raises(ActorCrashed):
                 await chat.send("two", max_tokens=1)
         assert (await drain(bystander))[1].finish_reason == "length"
@@ -207,7 +207,7 @@ async def test_a_session_that_keeps_crashing_is_given_up_alone_and_can_be_opened
     chat, neighbour = await model.session("alice"), await model.session("bob")
     await chat.send("one", **OPTIONS)
     with monkeypatch.context() as patch:
-        patch.setattr("llama_actors.sessions.turn.replace", None)
+        patch.setattr(Store, "revise", None)
         errors = [type(await outcome(chat.send("crash", max_tokens=1))) for _ in range(7)]
     assert errors == [ActorCrashed] * 6 + [ActorStopped]
     await neighbour.send("fine", **OPTIONS)

@@ -94,7 +94,7 @@ async def test_a_full_disk_fails_the_turn_and_loses_nothing(open_stored):
     async with open_stored() as model:
         chat = await model.session("alice")
         await chat.send("one", max_tokens=2)
-        connection = model._sessions._store._database._connection
+        connection = model._sessions.store._database._connection
         connection.execute("PRAGMA max_page_count = 1")  # SQLite then fails just as it does on a full disk.
         with pytest.raises(StoreError, match="disk is full") as caught:
             await chat.send(words(1500), max_tokens=2)
@@ -139,7 +139,7 @@ async def test_turns_in_line_behind_a_locked_store_do_not_each_wait_in_full(open
     async with open_stored() as model:
         sessions = [await model.session(name) for name in "abcd"]
         statements = []
-        model._sessions._store._database._connection.set_trace_callback(statements.append)
+        model._sessions.store._database._connection.set_trace_callback(statements.append)
         with closing(sqlite3.connect(store)) as holder:
             holder.execute("BEGIN IMMEDIATE")
             errors = await gather(*(outcome(chat.send("hi", max_tokens=1)) for chat in sessions))

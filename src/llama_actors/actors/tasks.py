@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -159,6 +159,21 @@ def stop_if_abandoned() -> None:
     """
     if (abandoned := _this_thread.abandoned) and abandoned.is_set():
         raise _Abandoned
+
+
+def callback_scheduler() -> Callable[[Callable[[], object]], None]:
+    """Return a way to have this event loop call a function. It never blocks, and is safe on any thread.
+
+    anyio's own `from_thread` waits for the loop, so the garbage collector could not use it.
+    """
+    loop: Any = anyio.lowlevel.current_token().native_token
+    schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon  # asyncio's, or trio's.
+
+    def call_soon(function: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            schedule(function)
+
+    return call_soon
 
 
 class ForkGuard:

@@ -11,8 +11,7 @@ from llama_actors.actors.tasks import ThreadLimit, in_thread
 from llama_actors.chat.shaping import PLAIN, Expectation, Shaping, expect
 from llama_actors.errors import ContextOverflow
 from llama_actors.llama.tokenizer import Tokenizer
-from llama_actors.messages import MOST_CHARACTERS as MOST_CHARACTERS
-from llama_actors.messages import Message, as_dict, check_size, size_of
+from llama_actors.messages import MOST_CHARACTERS, Message, as_dict, check_size, size_of
 
 if TYPE_CHECKING:
     from llama_actors.chat.formats.format import Format

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from llama_actors.chat.prompts import MOST_CHARACTERS
+from llama_actors.messages import MOST_CHARACTERS
 from llama_actors.validation import checked_text
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

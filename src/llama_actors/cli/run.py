@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from llama_actors import Message
-from llama_actors.chat.prompts import MOST_CHARACTERS
 from llama_actors.cli import options
 from llama_actors.cli.replies import open_for_one, show
 from llama_actors.cli.terminal import aside, utf8_input
+from llama_actors.messages import MOST_CHARACTERS
 
 
 def run(

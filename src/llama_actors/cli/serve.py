@@ -145,9 +145,9 @@ def warn_if_open(address: str, api_key: str | None) -> None:
 async def _open(
     stack: AsyncExitStack, source: str, for_models: Mapping[str, Any], for_pools: Mapping[str, Any]
 ) -> Model | Embedder:
-    parse_model_options(for_models)  # So that a wrong flag shows before a long download.
+    hosting = parse_model_options(source, for_models).hosting  # A wrong flag shows before any download.
     with progress_bars() as show:
-        files = await find_files(source, for_models, show, to_generate=False)
+        files = await find_files(hosting, show)
         found: dict[str, Any] = {"quantization": None, "progress": show}
         if only_embeds(files.metadata):
             return await stack.enter_async_context(open_embedder(files.path, **{**for_pools, **found}))

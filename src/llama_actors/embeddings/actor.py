@@ -1,40 +1,73 @@
-"""The pool's actor. Each of its replicas is one host, whose workers start and restart together."""
+"""The pool's actor, and the two ways to start it. The workers of one replica start and restart together."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from importlib import import_module
 from types import MappingProxyType
-from typing import Any
+from typing import Unpack
 
-from llama_actors.actors import ChildStatus
-from llama_actors.actors.tasks import in_thread, open_bare_task_group
-from llama_actors.embeddings.dispatcher import Dispatcher, PoolReplica
-from llama_actors.embeddings.handle import Embedder
+from llama_actors.actors import Child, ChildStatus
+from llama_actors.actors.tasks import in_thread, open_bare_task_group, task_block
+from llama_actors.embeddings.dispatcher import PoolDispatcher, PoolReplica
+from llama_actors.embeddings.embedder import Embedder, log
 from llama_actors.embeddings.inputs import Framer
-from llama_actors.embeddings.options import check_dimensions, count_workers, divide_threads, worker_settings
+from llama_actors.embeddings.options import (
+    EmbedderOptions,
+    PoolSettings,
+    parse_embedder_options,
+    plan_workers,
+)
 from llama_actors.embeddings.results import EmbedderInfo
-from llama_actors.embeddings.service import Service, log
 from llama_actors.engine.protocol import Closed, Pong
-from llama_actors.errors import ActorStopped, LoadError
-from llama_actors.hosting.link import HostLost, Link
-from llama_actors.hosting.options import weights_settings
-from llama_actors.hosting.replicas import Crash, HostedActor
+from llama_actors.errors import LoadError
+from llama_actors.hosting.actor import HostingActor
+from llama_actors.hosting.files import find_files
+from llama_actors.hosting.link import HostLost, Link, with_traceback
 from llama_actors.llama.embedder import Embedded, Event, PoolHostSpec, Ready, Shape
 from llama_actors.validation import StrPath
 
 
-class PoolActor(HostedActor[Embedder, PoolReplica]):
+@task_block
+async def open_embedder(source: StrPath, **options: Unpack[EmbedderOptions]) -> AsyncIterator[Embedder]:
+    """Run an embedding model or a cross-encoder, under a supervisor of its own, until the block ends.
+
+    The source and the errors are as for `open_model`. For the options, see `EmbedderOptions`.
+
+    Example:
+        async with open_embedder("sentence-transformers/all-MiniLM-L6-v2") as pool:
+            vectors = await pool.embed(["a cat", "a dog"])
+    """
+    async with PoolActor(parse_embedder_options(source, options)).running_alone() as embedder:
+        yield embedder
+
+
+class EmbedderSpec:
+    """A pool for `Supervisor.start`, which returns its `Embedder`. It takes what `open_embedder` takes.
+
+    It spends its supervisor's restart budget, unless `max_restarts` or `period` gives it its own.
+    """
+
+    def __init__(self, source: StrPath, **options: Unpack[EmbedderOptions]) -> None:
+        self._settings = parse_embedder_options(source, options)
+
+    def build(self) -> Child[Embedder]:
+        """Make a new actor. A supervisor calls this."""
+        return PoolActor(self._settings)
+
+
+class PoolActor(HostingActor[Embedder, PoolReplica]):
     name = "embedder"
     log = log
 
-    def __init__(self, source: StrPath, options: Mapping[str, Any]) -> None:
-        super().__init__(source, options, [PoolReplica() for _ in range(options["replicas"])])
-        self._dispatcher: Dispatcher | None = None
+    def __init__(self, settings: PoolSettings) -> None:
+        self._settings = settings
+        self._pool = PoolDispatcher(settings.hosting.replicas)
+        super().__init__(settings.hosting, self._pool)
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        await self.find_files(to_generate=False)
+        self.files = await find_files(self.hosting, self.show)
         self._spec = await in_thread(self._plan)
         async with open_bare_task_group() as self._readers:  # Of streams' sources.
             yield
@@ -48,55 +81,46 @@ class PoolActor(HostedActor[Embedder, PoolReplica]):
 
     def receive(self, replica: PoolReplica, event: Event, ready: Callable[[], None]) -> None:
         match event:
-            case Embedded() if self._dispatcher:
-                self._dispatcher.receive(replica, event)
-            case Pong() if self._dispatcher:
-                self._dispatcher.hear(replica)
+            case Embedded():
+                self._pool.receive(replica, event)
+            case Pong():
+                self._pool.hear(replica)
             case Ready(worker, shape):
                 replica.idle.append(worker)
                 if len(replica.idle) == len(self._spec.threads):
-                    self._dispatcher = self._dispatcher or self._first_opening(shape)
+                    if not self.has_opened:
+                        self._make_handle(shape)
                     ready()
-                    self._dispatcher.feed()
-            case Closed(worker, error):
-                raise HostLost(f"worker {worker} failed: {error}") if replica.link else LoadError(error)
-
-    def recall(self, replica: PoolReplica, crash: Crash | None) -> None:
-        assert self._dispatcher
-        self._dispatcher.detach(replica, crash)
+                    self._pool.feed()
+            case Closed(worker, error, traceback) if replica.link:
+                raise HostLost(f"worker {worker} failed: {error}", traceback)
+            case Closed(_, error, traceback):
+                raise with_traceback(LoadError(error), traceback)
 
     def describe(self, status: ChildStatus) -> ChildStatus:
-        return replace(super().describe(status), mailbox=self._dispatcher.queued if self._dispatcher else 0)
-
-    def closed(self, reason: ActorStopped) -> None:
-        if self._dispatcher:
-            self._dispatcher.stop(reason)
+        return replace(super().describe(status), mailbox=self._pool.queued if self.has_opened else 0)
 
     def _plan(self) -> PoolHostSpec:
         import_module("numpy")  # Now, in this thread, or the first call would stall the event loop for it.
-        options, files = self.options, self.files
-        shares = divide_threads(options["threads"], count_workers(options, files))
-        settings = worker_settings(options, files, min(shares))
-        return PoolHostSpec(weights_settings(options, files.parts), settings, shares, options["threads"])
+        return PoolHostSpec(
+            self.files.weights, *plan_workers(self._settings, self.files), self.hosting.threads
+        )
 
-    def _first_opening(self, shape: Shape) -> Dispatcher:
-        check_dimensions(self.options, shape.width)
-        files, spec = self.files, self._spec
+    def _make_handle(self, shape: Shape) -> None:
+        files, spec, defaults = self.files, self._spec, self._settings.defaults
+        defaults.check_dimensions(shape.width)
         info = EmbedderInfo(
             name=files.name,
             path=files.path,
             architecture=files.architecture,
             pooling=spec.settings.pooling,
-            dimensions=self.options.get("dimensions", shape.width),
+            dimensions=defaults.dimensions or shape.width,
             context_size=spec.settings.context_size,
             batch_size=spec.settings.batch_size,
             workers=len(spec.threads),
             threads=sum(spec.threads),
-            replicas=len(self.replicas),
+            replicas=self.hosting.replicas,
             metadata=MappingProxyType(files.metadata),
         )
-        dispatcher = Dispatcher(self.replicas, shape, info.batch_size)
-        self.handle = Embedder(
-            Service(info, dispatcher, Framer(files), self.options), self._readers, self.status
-        )
-        return dispatcher
+        self._pool.set_shape(shape, info.batch_size)
+        self.handle = Embedder(info, self._pool, Framer(files), defaults, self._readers, self.status)

@@ -1,23 +1,21 @@
-"""Gives batches to workers and results to calls, and finds the text to blame for a crash."""
+"""Gives batches to workers and results to calls, and narrows a crash down to one text."""
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from anyio.lowlevel import checkpoint
 
-from llama_actors.actors.tasks import ForkGuard, Signal
+from llama_actors.actors.tasks import Signal
 from llama_actors.embeddings.packing import Packer, Row
 from llama_actors.engine.protocol import Ping
 from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, afresh, caused_by
-from llama_actors.hosting.replicas import Crash, Replica
+from llama_actors.hosting.replicas import Crash, Dispatcher, Replica, Work
 from llama_actors.llama.embedder import Embed, Embedded, Shape
 
 _FLOAT_BYTES = 4
 
 
-class Call:
-    """Some texts on their way. It ends once: with every result, with an error, or by being dropped."""
+class Submission:
+    """The texts of one call. It ends once: with every result, with an error, or by being dropped."""
 
     def __init__(self, count: int, width: int, first_index: int) -> None:
         self.first_index = first_index
@@ -35,86 +33,71 @@ class Call:
             await self.changed.wait()
 
 
-@dataclass(slots=True)
-class _Batch:
-    rows: list[Row[Call]]
-    suspected_of: Crash | None = None
-    """It was running at this crash. So it runs alone on its replica, and another crash is its own."""
-    borrowed: Sequence[int] = ()
-    """Workers that sit idle while it uses their threads."""
+class Batch(Work):
+    strikes_to_run_alone = 1
+
+    def __init__(self, rows: list[Row[Submission]], suspected_of: Crash | None = None) -> None:
+        self.rows = rows
+        if suspected_of:
+            self.strikes, self.crashes = 1, (suspected_of,)
+
+    def wanted(self) -> list[Row[Submission]]:
+        return [row for row in self.rows if not row.call.ended]
 
 
-class PoolReplica(Replica):
+class PoolReplica(Replica[Batch]):
     def __init__(self) -> None:
         super().__init__()
         self.idle: list[int] = []
-        self.running: dict[int, _Batch] = {}
+        self.busy: dict[int, tuple[Batch, list[int]]] = {}
+        """Each busy worker's batch, and the workers that sit idle while it uses their threads."""
         self.in_doubt = False
         """Another has died since it last spoke. They may have died together, as on one machine."""
 
-    def count_work(self) -> tuple[int, int]:
-        return sum(len(batch.rows) for batch in self.running.values()), 0
+    def count_active(self) -> int:
+        return sum(len(batch.rows) for batch in self.running)
 
 
-class Dispatcher:
-    """Outlives restarts. A worker has one batch at a time, so the next is chosen as late as it can be."""
+class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
+    """A worker has one batch at a time, so the next is chosen as late as it can be."""
 
-    def __init__(self, replicas: Sequence[PoolReplica], shape: Shape, batch_size: int) -> None:
-        self.replicas = replicas
-        self.width = shape.width
+    def __init__(self, replicas: int) -> None:
+        super().__init__([PoolReplica() for _ in range(replicas)], "pool")
         self.batches = self.texts = self.tokens = 0
-        self._packer = Packer[Call](batch_size, shape.max_texts)
-        self._calls: set[Call] = set()
-        self._retries: deque[_Batch] = deque()
-        self._stopped: ActorStopped | None = None
-        self._forks = ForkGuard("pool")
+        self._submissions: set[Submission] = set()
+        self._retries: list[Batch] = []
+
+    def set_shape(self, shape: Shape, batch_size: int) -> None:
+        self.width = shape.width
+        self._packer = Packer[Submission](batch_size, shape.max_texts)
 
     @property
     def queued(self) -> int:
-        return len(self._packer) + sum(len(self._wanted(batch)) for batch in self._retries)
+        return len(self._packer) + sum(len(batch.wanted()) for batch in self._retries)
 
-    def check_usable(self) -> None:
-        self._forks.check()
-        if self._stopped:
-            raise afresh(self._stopped)
-
-    def submit(self, texts: Sequence[list[int]], first_index: int, follows: Call | None) -> Call:
+    def submit(
+        self, submission: Submission, rows: deque[Row[Submission]], follows: Submission | None
+    ) -> None:
         self.check_usable()
-        call = Call(len(texts), self.width, first_index)
-        if texts:
-            self._calls.add(call)
-            self._packer.add(call, texts, follows)
+        if rows:
+            self._submissions.add(submission)
+            self._packer.add(submission, rows, follows)
             self.feed()
-        return call
 
-    def end(self, call: Call, error: LlamaError | None = None) -> None:
+    def end(self, submission: Submission, error: LlamaError | None = None) -> None:
         """Drop what it still has queued. A batch that is running runs on."""
-        if not call.ended:
-            self._calls.remove(call)
-            self._packer.drop(call)
-            call.ended, call.error = True, error
-            call.changed.notify()
-
-    def detach(self, replica: PoolReplica, crash: Crash | None) -> None:
-        batches, replica.running = list(replica.running.values()), {}
-        self._retries.extendleft(self._blame(batches, crash) if crash else batches)
-        for other in self.replicas:  # A batch that went from one corpse to the next would look guilty.
-            other.in_doubt = other.link is not None
-            other.send(Ping())
-        self.feed()
-
-    def hear(self, replica: PoolReplica) -> None:
-        replica.in_doubt = False
-        self.feed()
-
-    def stop(self, reason: ActorStopped) -> None:
-        self._stopped = reason
-        for call in list(self._calls):
-            self.end(call, afresh(reason))
+        if not submission.ended:
+            self._submissions.remove(submission)
+            self._packer.drop(submission)
+            submission.ended, submission.error = True, error
+            submission.changed.notify()
 
     def receive(self, replica: PoolReplica, event: Embedded) -> None:
-        batch = replica.running.pop(event.worker)
-        replica.idle += [*batch.borrowed, event.worker]
+        batch, borrowed = replica.busy.pop(event.worker)
+        replica.idle += [*borrowed, event.worker]
+        replica.work.remove(batch)
+        replica.running.remove(batch)
+        self.acquit(batch)
         size = self.width * _FLOAT_BYTES
         for at, (call, position, tokens) in enumerate(batch.rows):
             call.values[position * size : (position + 1) * size] = event.values[at * size : (at + 1) * size]
@@ -126,45 +109,63 @@ class Dispatcher:
         self.batches += 1
         self.feed()
 
+    def detach(self, replica: PoolReplica, crash: Crash | None) -> None:
+        batches = [batch for batch, _ in replica.busy.values()]
+        replica.busy, replica.work, replica.running = {}, set(), set()
+        if culprit := self.blame(replica, batches, crash):
+            self.acquit(culprit)
+            batches = self.suspects[:0] = self._narrow_down(culprit)
+        self._retries[:0] = batches
+        for other in self.replicas:  # A batch that went from one dead replica to the next would look guilty.
+            other.in_doubt = other.link is not None
+            other.send(Ping())
+        self.feed()
+
+    def hear(self, replica: PoolReplica) -> None:
+        if replica.in_doubt:
+            replica.in_doubt = False
+            self.feed()
+
+    def stop(self, reason: ActorStopped) -> None:
+        super().stop(reason)
+        for submission in list(self._submissions):
+            self.end(submission, afresh(reason))
+
     def feed(self) -> None:
-        """The least busy replicas come first, since a replica's workers share its memory bus."""
-        while able := [replica for replica in self.replicas if self._can_take(replica)]:
-            replica = min(able, key=lambda replica: len(replica.running))
-            if not (batch := self._next_batch()):
-                return
-            worker = replica.idle.pop()
-            if not (replica.running or self._retries or self._packer):  # It is all the work that there is.
-                batch.borrowed, replica.idle = replica.idle, []
-            replica.running[worker] = batch
-            replica.send(Embed(worker, [row.tokens for row in batch.rows], alone=bool(batch.borrowed)))
+        for batch in self._retries.copy():
+            batch.rows = batch.wanted()
+            if not batch.rows:
+                self._retries.remove(batch)
+                self.acquit(batch)
+        for batch in self._retries.copy():
+            if replica := self._choose(batch):
+                self._retries.remove(batch)
+                self._send(batch, replica)
+        while self._packer and (replica := self._choose(None)):
+            self._send(Batch(self._packer.take()), replica)
 
-    def _blame(self, batches: list[_Batch], crash: Crash) -> list[_Batch]:
-        """Return what to run again. The search for a guilty text costs no restarts, since it ends."""
-        match batches:
-            case [_Batch([(call, position, _)], Crash() as first)]:
-                message = f"text {call.first_index + position} crashes the worker, even alone: {crash.error}"
-                self.end(call, caused_by(crash.error, ActorCrashed(message)))
-                first.refund()
-                crash.refund()
-                return []
-            case [_Batch(rows, Crash() as first)]:
-                crash.refund()
-                middle = len(rows) // 2
-                return [_Batch(rows[middle:], first), _Batch(rows[:middle], first)]
-        return [_Batch(batch.rows, crash) for batch in batches]
+    def _choose(self, batch: Batch | None) -> PoolReplica | None:
+        """The least busy replica comes first, since a replica's workers share its memory bus."""
+        able = [replica for replica in self.open_to(batch) if replica.idle and not replica.in_doubt]
+        return min(able, key=lambda replica: len(replica.work), default=None)
 
-    def _can_take(self, replica: PoolReplica) -> bool:
-        if replica.in_doubt or not (replica.link and replica.idle):
-            return False
-        running = replica.running.values()
-        return not (running and (self._retries or any(batch.suspected_of for batch in running)))
+    def _send(self, batch: Batch, replica: PoolReplica) -> None:
+        worker, borrowed = replica.idle.pop(), list[int]()
+        if not (replica.work or self._retries or self._packer):  # It is all the work that there is.
+            borrowed, replica.idle = replica.idle, []
+        replica.busy[worker] = batch, borrowed
+        replica.work.add(batch)
+        replica.running.add(batch)
+        replica.send(Embed(worker, [row.tokens for row in batch.rows], alone=bool(borrowed)))
 
-    def _next_batch(self) -> _Batch | None:
-        while self._retries:
-            batch = self._retries.popleft()
-            if rows := self._wanted(batch):
-                return _Batch(rows, batch.suspected_of)
-        return _Batch(rows) if (rows := self._packer.take()) else None
-
-    def _wanted(self, batch: _Batch) -> list[Row[Call]]:
-        return [row for row in batch.rows if not row.call.ended]
+    def _narrow_down(self, culprit: Batch) -> list[Batch]:
+        """Fail its one text, or return its halves to try. The search costs no restarts, since it ends."""
+        first, last, rows = culprit.crashes[0], culprit.crashes[-1], culprit.rows
+        last.refund()
+        if middle := len(rows) // 2:
+            return [Batch(rows[:middle], first), Batch(rows[middle:], first)]
+        first.refund()
+        [(call, position, _)] = rows
+        message = f"text {call.first_index + position} crashes the worker, even alone: {last.error}"
+        self.end(call, caused_by(last.error, ActorCrashed(message)))
+        return []

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from llama_actors.actors.tasks import in_thread
-from llama_actors.chat.prompts import MOST_CHARACTERS
+from llama_actors.actors.tasks import ThreadLimit, in_thread
 from llama_actors.embeddings.results import TextOverflow
 from llama_actors.hosting.files import ModelFiles
+from llama_actors.messages import MOST_CHARACTERS
 from llama_actors.validation import checked_text
 
 _INLINE_CHARACTERS = 2048
@@ -106,7 +106,13 @@ def check_many(name: str, texts: object, kinds: Any = Iterable) -> None:
 
 
 async def prepare(
-    texts: Sequence[Any], frame: Callable[[str], Framed], limit: int, *, truncate: bool, first_index: int = 0
+    texts: Sequence[Any],
+    frame: Callable[[str], Framed],
+    limit: int,
+    threads: ThreadLimit,
+    *,
+    truncate: bool,
+    first_index: int,
 ) -> Inputs:
     """Check and tokenize every text, so that a bad one fails its call before any work is done."""
     inputs = Inputs()
@@ -133,7 +139,7 @@ async def prepare(
     if sum(map(_cost, texts[:_INLINE_CHARACTERS])) < _INLINE_CHARACTERS:
         advance()
     while len(inputs.tokens) < len(texts):
-        await in_thread(advance)
+        await in_thread(advance, threads)
     return inputs
 
 

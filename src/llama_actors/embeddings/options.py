@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
-from llama_actors import _native
 from llama_actors.errors import LoadError
 from llama_actors.hosting.files import ModelFiles
-from llama_actors.hosting.options import UNCHECKED, HostingOptions, parse_hosting_options
+from llama_actors.hosting.options import UNCHECKED, Hosting, HostingOptions, parse_hosting, pick
+from llama_actors.llama.devices import has_gpu
 from llama_actors.llama.embedder import Pooling, WorkerSettings
+from llama_actors.llama.weights import tensor_names
 from llama_actors.validation import checked, checked_text
 
 Overflow: TypeAlias = Literal["raise", "truncate"]
@@ -43,29 +44,71 @@ class EmbedderOptions(EmbedOptions, HostingOptions, total=False):
     flash_attention: bool | None
 
 
-def parse_embedder_options(given: Mapping[str, Any]) -> dict[str, Any]:
+class EmbedSettings(Struct, frozen=True, kw_only=True):
+    """`EmbedOptions` and the prefixes, checked and complete."""
+
+    kind: Literal["document", "query"] = "document"
+    normalize: bool = True
+    dimensions: int | None = None
+    overflow: Overflow = "raise"
+    query_prefix: str = ""
+    document_prefix: str = ""
+
+    def check_dimensions(self, width: int) -> None:
+        if (self.dimensions or 0) > width:
+            raise ValueError(f"dimensions is {self.dimensions}, and this model's vectors have {width}")
+
+
+class PoolSettings(Struct, frozen=True, kw_only=True):
+    """`EmbedderOptions`, checked. What is `None` depends on the model's file."""
+
+    hosting: Hosting
+    defaults: EmbedSettings
+    pooling: Pooling | None = None
+    context_size: int | None = None
+    workers: int | None = None
+    batch_size: int | None = None
+    flash_attention: bool | None = None
+
+
+def parse_embedder_options(source: object, given: Mapping[str, Any]) -> PoolSettings:
     options = checked(given, EmbedderOptions, unchecked=UNCHECKED)
     for name in ("query_prefix", "document_prefix"):
-        options[name] = checked_text(name, options.get(name, ""))
+        checked_text(name, options.get(name, ""))
     if options.get("workers", 1) > options.get("threads", float("inf")):
         raise ValueError(
             f"threads ({options['threads']}) is shared by the workers, so it cannot be less than workers "
             f"({options['workers']})"
         )
-    return {"kind": "document", "normalize": True, "overflow": "raise"} | parse_hosting_options(options)
+    hosting = parse_hosting(source, options)
+    return pick(PoolSettings, options, hosting=hosting, defaults=pick(EmbedSettings, options))
 
 
-def check_dimensions(options: Mapping[str, Any], width: int) -> None:
-    if options.get("dimensions", 0) > width:
-        raise ValueError(f"dimensions is {options['dimensions']}, and this model's vectors have {width}")
+def plan_workers(settings: PoolSettings, files: ModelFiles) -> tuple[WorkerSettings, tuple[int, ...]]:
+    """Return what each worker's context is to be, and each one's share of the threads."""
+    metadata, weights, threads = files.metadata, files.weights, settings.hosting.threads
+    on_gpu = bool(weights.rpc_servers or has_gpu()) if weights.gpu_layers is None else weights.gpu_layers != 0
+    # Threads that share a batch wait for each other, so more workers are faster. But each needs a context,
+    # which is large for a causal model.
+    is_encoder = metadata.get(f"{files.architecture}.attention.causal") == "false"
+    usual_workers = min(threads, _MOST_USUAL_WORKERS) if is_encoder and not on_gpu else 1
+    shares = divide_threads(threads, settings.workers or usual_workers)
 
-
-def count_workers(options: Mapping[str, Any], files: ModelFiles) -> int:
-    """Threads that share a batch wait for each other, so more workers are faster. But each needs a context,
-    which is large for a causal model."""
-    is_encoder = files.metadata.get(f"{files.architecture}.attention.causal") == "false"
-    usual = min(options["threads"], _MOST_USUAL_WORKERS) if is_encoder and not _on_gpu(options) else 1
-    return int(options.get("workers", usual))
+    trained = int(metadata.get(f"{files.architecture}.context_length", 0))
+    context_size = settings.context_size or min(trained, _USUAL_CONTEXT_TOKENS)
+    if context_size > trained:
+        raise LoadError(
+            f"context_size is {context_size}, and {files.path} has positions for only {trained} tokens"
+        )
+    # Attention spans a whole batch, so on a CPU it should be just large enough to occupy the threads.
+    batch_size = settings.batch_size or (2048 if on_gpu else min(128 * min(shares), 512))
+    worker = WorkerSettings(
+        pooling=_pooling(settings.pooling, files),
+        context_size=context_size,
+        batch_size=batch_size,
+        flash_attention=settings.flash_attention,
+    )
+    return worker, shares
 
 
 def divide_threads(threads: int, workers: int) -> tuple[int, ...]:
@@ -74,36 +117,12 @@ def divide_threads(threads: int, workers: int) -> tuple[int, ...]:
     return tuple(max(each + (worker < spare), 1) for worker in range(workers))
 
 
-def worker_settings(options: Mapping[str, Any], files: ModelFiles, threads: int) -> WorkerSettings:
-    trained = int(files.metadata.get(f"{files.architecture}.context_length", 0))
-    context_size = options.get("context_size", min(trained, _USUAL_CONTEXT_TOKENS))
-    if context_size > trained:
-        raise LoadError(
-            f"context_size is {context_size}, and {files.path} has positions for only {trained} tokens"
-        )
-    return WorkerSettings(
-        pooling=_pooling(options.get("pooling"), files),
-        context_size=context_size,
-        batch_size=options.get("batch_size") or _fast_batch_size(options, threads),
-        flash_attention=options.get("flash_attention"),
-    )
-
-
-def _fast_batch_size(options: Mapping[str, Any], threads: int) -> int:
-    """Attention spans a whole batch, so on a CPU it should be just large enough to occupy the threads."""
-    return 2048 if _on_gpu(options) else min(128 * threads, 512)
-
-
-def _on_gpu(options: Mapping[str, Any]) -> bool:
-    return bool(options.get("gpu_layers", options["rpc_servers"] or _native.supports_gpu()))
-
-
 def _pooling(chosen: Pooling | None, files: ModelFiles) -> Pooling:
     pooling = chosen or _POOLINGS.get(files.metadata.get(f"{files.architecture}.pooling_type", ""))
     if pooling not in (None, "rank"):
         return pooling
     # Older conversions of cross-encoders name no pooling.
-    if any(name.startswith("cls.") for name in _tensor_names(files)):
+    if any(name.startswith("cls.") for name in tensor_names(files.weights.parts)):
         return "rank"
     if pooling:
         raise LoadError(f"{files.path} has no classifier, so it cannot rank; open a cross-encoder")
@@ -111,10 +130,3 @@ def _pooling(chosen: Pooling | None, files: ModelFiles) -> Pooling:
         f"{files.path} names no pooling, so it is probably a chat model; open an embedding model, or "
         "choose with pooling='mean', 'cls' or 'last'"
     )
-
-
-def _tensor_names(files: ModelFiles) -> list[str]:
-    try:
-        return [name for part in files.parts for name in _native.tensor_names(part)]
-    except _native.NativeError as error:
-        raise LoadError(f"{files.path}: {error}; if it is truncated or damaged, download it again") from None

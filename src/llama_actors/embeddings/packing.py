@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
 Owner = TypeVar("Owner")
@@ -13,6 +14,11 @@ class Row(NamedTuple, Generic[Owner]):
     call: Owner
     position: int
     tokens: list[int]
+
+
+def shortest_first(call: Owner, texts: Sequence[list[int]]) -> deque[Row[Owner]]:
+    rows = (Row(call, position, tokens) for position, tokens in enumerate(texts))
+    return deque(sorted(rows, key=lambda row: len(row.tokens)))
 
 
 class Packer(Generic[Owner]):
@@ -37,11 +43,11 @@ class Packer(Generic[Owner]):
     def __len__(self) -> int:
         return sum(len(rows) for lane in (self._small, self._bulk) for rows in lane.values())
 
-    def add(self, call: Owner, texts: Sequence[list[int]], follows: Owner | None = None) -> None:
-        rows = [Row(call, position, tokens) for position, tokens in enumerate(texts)]
-        rows.sort(key=lambda row: len(row.tokens))
-        is_small = len(texts) == 1 or sum(map(len, texts)) <= self._batch_size
-        (self._small if is_small else self._bulk)[call] = deque(rows)
+    def add(self, call: Owner, rows: deque[Row[Owner]], follows: Owner | None = None) -> None:
+        """`rows` are as `shortest_first` gives them."""
+        tokens = accumulate(len(row.tokens) for row in rows)
+        is_small = len(rows) == 1 or all(total <= self._batch_size for total in tokens)
+        (self._small if is_small else self._bulk)[call] = rows
         if follows is not None and not is_small:
             self._follows[call] = follows
 

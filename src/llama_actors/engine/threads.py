@@ -93,9 +93,5 @@ def failure_and_traceback(work: Callable[[], None]) -> tuple[str | None, str]:
     return None, ""
 
 
-def failure_of(work: Callable[[], None]) -> str | None:
-    return failure_and_traceback(work)[0]
-
-
 def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()  # A path may hold bytes that are not UTF-8.

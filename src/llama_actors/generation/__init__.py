@@ -1,1 +1,1 @@
-"""A request's life in the application's process, from its options to its one ending."""
+"""A request's life in the application's process: its task, its rounds, and the replicas that compute them."""

@@ -1,157 +1,338 @@
-"""An accepted request. It outlives engines, and holds all that is needed to resume it on the next."""
+"""A request runs in a task that the model owns. Its caller waits for the result, or reads a stream.
 
-import time
-from collections.abc import Callable, Sequence
-from copy import deepcopy
-from functools import cached_property
-from itertools import compress, count
+The caller's part is all synchronous, because `Task.cancel()` cuts through any shield in the caller's task.
+Nothing of the application's can reach the request's own task, so the shields there hold.
+"""
 
-from llama_actors.chat.prompts import Prompt
-from llama_actors.chat.shaping import Expectation
-from llama_actors.engine.protocol import Output, Sample, Submit
-from llama_actors.errors import LlamaError
-from llama_actors.generation.call import Call
-from llama_actors.generation.options import Options
-from llama_actors.hosting.replicas import Crash
-from llama_actors.llama.tokenizer import Tokenizer
-from llama_actors.messages import Message, ToolCall
-from llama_actors.replies import FinishReason, Logprob, Reasoning, Reply, Text, Timings, Usage
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from typing import Any, Self, TypeAlias, TypeVar
 
-_numbers = count()  # Shared by all models, so that a log needs no more to tell requests apart.
+import anyio
+from anyio.abc import TaskGroup
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from llama_actors.actors.tasks import Signal, callback_scheduler
+from llama_actors.errors import ActorStopped, LlamaError, Overloaded, afresh
+from llama_actors.generation.router import Ticket
+from llama_actors.replies import Done, Event, Part, Reply, Timings, Usage
+
+Result = TypeVar("Result")
+Work: TypeAlias = Callable[["Request"], Awaitable[Result]]
+"""A request's whole life. It enters `request.cancellable()` once, around the part that may be cut short."""
+
+_EVENTS_PER_YIELD = 32
+
+
+class RequestGroup:
+    """A model's requests: the task group that they run in, and the bounded queue that they wait in."""
+
+    def __init__(
+        self, tasks: TaskGroup, check_usable: Callable[[], None], slots: int, max_queue: int | None
+    ) -> None:
+        self.tasks = tasks
+        self.check_usable = check_usable
+        self.call_soon = callback_scheduler()
+        self.live: set[Request] = set()
+        self.queue: set[Request] = set()
+        """Those that hold a slot or wait for one, or whose prompt is being made."""
+        self._slots = slots
+        self._max_queue = max_queue
+
+    async def run(self, work: Work[Result]) -> Result:
+        await checkpoint_if_cancelled()
+        result: Result = await Request(self, work).result()
+        return result
+
+    def check_room(self) -> None:
+        if self._max_queue is not None and len(self.queue) >= self._slots + self._max_queue:
+            raise Overloaded(
+                f"all {self._slots} slots are taken and the queue is full (max_queue={self._max_queue})"
+            )
+
+    def stop(self, reason: ActorStopped) -> None:
+        for request in self.live:
+            request.interrupt(reason)
 
 
 class Request:
-    def __init__(
-        self,
-        call: Call,
-        prompt: Prompt,
-        expectation: Expectation,
-        options: Options,
-        max_tokens: int,
-        tokenizer: Tokenizer,
-        on_end: Callable[[Reply | LlamaError], None],
-        engine: int,
-        owner: str | None,
-    ) -> None:
-        self.number = next(_numbers)
-        self.call = call
-        self.engine = engine
-        self.prompt_tokens = len(prompt.tokens)
-        self.strikes = 0
-        """Crashes that it has been running at since it last made progress."""
-        self.progressed = False
-        self.crashes: list[Crash] = []
-        self._prompt, self._options, self._max_tokens, self.owner = prompt, options, max_tokens, owner
-        self._tokenizer = tokenizer
-        self._on_end = on_end
-        self._expectation = expectation
-        self._tokens: list[int] = []
-        self._pieces: list[str] = []
-        self._reasoning: list[str] = []
-        self._calls: list[ToolCall] = []
-        self._logprobs: list[Logprob] = []
-        self._logprobs_streamed = self._cached = self._drafted = self._accepted = 0
-        self._times = [time.perf_counter()]  # Then when it started, and when its first token came.
+    """What a caller shares with the task that serves it. Making one starts that task."""
 
-    @cached_property
-    def turn_marks(self) -> list[int]:
-        """A hash of the prompt up to the end of each of its turns. A chat's next prompt shares them all."""
-        tokens, ends = self._prompt.tokens, self._tokenizer.end_tokens
-        marks, start = [hash(self._options.scope)], 0
-        for end in compress(count(1), map(ends.__contains__, tokens)):
-            marks.append(hash((marks[-1], *tokens[start:end])))
-            start = end
-        return marks[1:]
+    def __init__(self, group: RequestGroup, work: Work[Any], reader: "Reader | None" = None) -> None:
+        group.check_usable()
+        self.reader = reader
+        self.rounds: list[Reply] = []
+        self.ticket: Ticket | None = None
+        """The latest round's, once the request has been accepted."""
+        self.cancelled = self.ended = False
+        self.changed = Signal()
+        self._group = group
+        self._scope: anyio.CancelScope | None = anyio.CancelScope()
+        self._interruption: ActorStopped | None = None
+        self._outcome: Any = None
+        group.live.add(self)
+        # The task gets a copy of the caller's context variables, for its tools and its log lines.
+        group.tasks.start_soon(self._run, work, name="llama_actors request")
 
-    def command(self) -> Submit:
-        options, prompt = self._options, self._prompt
-        return Submit(
-            self.engine,
-            self.number,
-            prompt.tokens,
-            self._max_tokens,
-            sampling=options.sampling,
-            stop=options.stop,
-            priority=options.priority,
-            scope=options.scope,
-            owner=self.owner,
-            boundaries=prompt.boundaries,
-            generated=tuple(self._tokens),
-            grammar=self._expectation.grammar,
-            markers=self._expectation.markers,
-        )
+    async def _run(self, work: Work[Any]) -> None:
+        try:
+            self._outcome = await work(self)
+        except anyio.get_cancelled_exc_class():
+            self._outcome = ActorStopped("the model's event loop is closing")
+            raise
+        except BaseException as error:
+            if isinstance(error, LlamaError) and error.reply is None and self.rounds:
+                error.reply = _joined(self.rounds)
+            self._outcome = error
+            if not isinstance(error, Exception) and not self.is_awaited:
+                raise  # Ctrl-C must not wait for a reader who may never come.
+        finally:
+            self.ended = True
+            self._group.live.remove(self)
+            self.changed.notify()
 
-    def start(self, cached_tokens: int) -> bool:
-        """Return whether this is its first start, and not a resumption."""
-        if first := len(self._times) == 1:
-            self._times.append(time.perf_counter())
-            self._cached = cached_tokens
-        return first
+    # The task's side.
 
-    def take(self, output: Output) -> None:
-        if output.samples:
-            if not self._tokens:
-                self._times.append(time.perf_counter())
-            self.progressed, self.strikes = True, 0
-            self._tokens += [sample[0] for sample in output.samples]
-            self._drafted += output.drafted
-            self._accepted += output.accepted
-            if self._options.sampling.logprobs is not None:
-                self._logprobs += map(self._logprob, output.samples)
-        if output.text:
-            parser = self._expectation.parser
-            self._pass_on(parser.feed(output.text) if parser else [Text(output.text)])
+    @contextmanager
+    def cancellable(self) -> Iterator[None]:
+        """A cancel ends this block quietly, and loses once the block is over."""
+        assert self._scope
+        try:
+            with self._scope:
+                yield
+        finally:
+            self._scope = None
+        if self._interruption:
+            raise self._interruption
 
-    def end(self, ending: FinishReason | LlamaError) -> Reply:
-        if parser := self._expectation.parser:
-            self._pass_on(parser.finish())
-        if isinstance(ending, LlamaError):
-            reply = ending.reply = self._reply("error")
-            self._on_end(ending)
-        else:
-            self._on_end(reply := self._reply("tool_calls" if ending == "stop" and self._calls else ending))
-        return reply
+    @contextmanager
+    def in_queue(self) -> Iterator[None]:
+        """Hold a place in the model's queue, or raise `Overloaded`."""
+        if not self.cancelled:
+            self._group.check_room()
+            self._group.queue.add(self)
+        try:
+            yield
+        finally:
+            self._group.queue.discard(self)
 
-    def _pass_on(self, parts: Sequence[Text | Reasoning | ToolCall]) -> None:
-        for part in parts:
-            match part:
-                case Text(text):
-                    self._pieces.append(text)
-                    if logprobs := tuple(self._logprobs[self._logprobs_streamed :]):
-                        part, self._logprobs_streamed = Text(text, logprobs=logprobs), len(self._logprobs)
-                case Reasoning(text):
-                    self._reasoning.append(text)
-                case ToolCall():
-                    self._calls.append(
-                        deepcopy(part)
-                    )  # The reader may change the arguments that it is given.
-            self.call.emit(part)
+    @contextmanager
+    def out_of_queue(self) -> Iterator[None]:
+        """Run the caller's own code, which may need this place to use the model.
 
-    def _reply(self, finish_reason: FinishReason) -> Reply:
-        submitted, started, first_token, ended = (self._times + [time.perf_counter()] * 3)[:4]
-        text, reasoning, calls = "".join(self._pieces), "".join(self._reasoning), tuple(self._calls)
-        return Reply(
-            text=text,
-            reasoning=reasoning,
-            tool_calls=calls,
-            messages=(Message("assistant", text, reasoning=reasoning, tool_calls=calls),),
-            finish_reason=finish_reason,
-            usage=Usage(
-                prompt_tokens=self.prompt_tokens,
-                cached_tokens=self._cached,
-                completion_tokens=len(self._tokens),
-                drafted_tokens=self._drafted,
-                accepted_tokens=self._accepted,
-            ),
-            timings=Timings(
-                queue_seconds=started - submitted,
-                prompt_seconds=first_token - started,
-                generation_seconds=ended - first_token,
-            ),
-            logprobs=tuple(self._logprobs),
-        )
+        The place is taken back without a refusal, because that code has run by then.
+        """
+        had_place = self in self._group.queue
+        self._group.queue.discard(self)
+        yield
+        if had_place and not self.cancelled:
+            self._group.queue.add(self)
 
-    def _logprob(self, sample: Sample) -> Logprob:
-        token, logprob, alternatives = sample
-        others = tuple(self._logprob((other, value, [])) for other, value in alternatives)
-        return Logprob(token=token, piece=self._tokenizer.piece(token), logprob=logprob, alternatives=others)
+    def accept(self, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self.changed.notify()
+
+    def emit(self, parts: Sequence[Part]) -> None:
+        """It never waits for a slow reader. The context's size bounds what can pile up."""
+        if parts and self.reader:
+            self.reader.unread += parts
+            self.changed.notify()
+
+    async def run_when_awaited(self, tools: Callable[[], Awaitable[Result]]) -> Result:
+        """A stream's tools start only once its reader has had every event so far, and asks for the next."""
+        if not (reader := self.reader):
+            return await tools()
+        reader.waits_for_tools = True
+        try:
+            while reader.unread or not reader.is_waiting:
+                await self.changed.wait()
+            await checkpoint_if_cancelled()
+            return await tools()
+        finally:
+            reader.waits_for_tools = False
+
+    def reply(self) -> Reply:
+        """The rounds so far, as one reply."""
+        reply = _joined(self.rounds) if self.rounds else Reply(finish_reason="cancelled")
+        return replace(reply, finish_reason="cancelled", value=None) if self.cancelled else reply
+
+    # The caller's side.
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.reader.is_waiting if self.reader else not self.cancelled
+
+    def cancel(self) -> None:
+        if self._scope and not self._scope.cancel_called:
+            self.cancelled = True
+            self._scope.cancel()
+            # The task would do both, but a turn of the loop later than the caller's next request.
+            self._group.queue.discard(self)
+            if self.ticket:
+                self.ticket.cancel()
+
+    def abandon(self) -> None:
+        """`cancel`, for the garbage collector, which may run on any thread and in the middle of any code."""
+        if not self.ended:
+            self._group.queue.discard(self)
+            self._group.call_soon(self.cancel)
+
+    def interrupt(self, reason: ActorStopped) -> None:
+        """Like `cancel`, but the request fails."""
+        if self._scope and not self._scope.cancel_called:
+            self._interruption = afresh(reason)
+            self._scope.cancel()
+
+    async def result(self) -> Any:
+        try:
+            while not self.ended:
+                await self.changed.wait()
+        finally:
+            self.cancel()
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
+
+
+class Reader:
+    """How far the caller has come in a stream."""
+
+    def __init__(self) -> None:
+        self.unread: deque[Part] = deque()
+        self.read: list[Part] = []
+        self.is_waiting = self.waits_for_tools = False
+        self.stops_at_cancel = False
+        """Whether a cancel also drops the events that were not read yet."""
+        self.task: object = None
+        """The coroutine of the task that reads. It is followed only for a turn that has tools to run."""
+
+
+class Stream:
+    """A reply as it is written: an async iterator of events, which ends with `Done` or raises.
+
+    Leaving its `async with` block cancels it. The block holds no cancel scope or task group, so it is safe
+    to `yield` inside it. A tool starts only when the next event is awaited, and a timeout that cuts that
+    wait short while a tool runs cancels the request.
+
+    Example:
+        async with model.stream("Tell a story.") as stream:
+            async for event in stream:
+                if isinstance(event, Text):
+                    print(event.text, end="")
+    """
+
+    def __init__(self, start: Callable[[Reader], Request], *, enters_when_accepted: bool) -> None:
+        self._start = start
+        self._enters_when_accepted = enters_when_accepted
+        self._reader = Reader()
+        self._request: Request | None = None
+        self._cancelled = self._finished = False
+
+    def cancel(self) -> None:
+        """Stop generating, from any task. `Done` still follows, with the text so far.
+
+        It returns at once, and calling it again does nothing.
+        """
+        self._cancelled = True
+        if self._request:
+            self._request.cancel()
+
+    async def accepted(self) -> None:
+        """Wait until the request is queued at the model, which is the moment to send a response's headers.
+
+        Entering a model's stream has done this already. A session's must first wait for its earlier turns.
+
+        Raises:
+            LlamaError: The request was refused, as with `ContextOverflow` or `Overloaded`.
+        """
+        await self.__aenter__()
+        if self._request:
+            await _acceptance(self._request)
+
+    async def __aenter__(self) -> Self:
+        if not (self._request or self._finished):
+            try:
+                self._request = self._start(self._reader)
+                if self._cancelled:
+                    self._request.cancel()
+                if self._enters_when_accepted:
+                    await _acceptance(self._request)
+            except BaseException:
+                self._finished = True
+                self.cancel()
+                raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if not self._request:
+            await self.__aenter__()
+        request, reader = self._request, self._reader
+        if reader.task is not None:
+            reader.task = anyio.get_current_task().coro
+        if reader.unread or (request and request.ended):
+            # On a busy loop, yielding for every event would leave a reader ever further behind.
+            await (checkpoint_if_cancelled() if len(reader.read) % _EVENTS_PER_YIELD else checkpoint())
+        while request and not self._finished:
+            if reader.stops_at_cancel and request.cancelled:
+                reader.unread.clear()
+            if reader.unread:
+                reader.read.append(reader.unread[0])
+                return reader.unread.popleft()
+            if request.ended:
+                self._finished = True
+                return Done(await request.result())
+            await self._wait(request)
+        raise StopAsyncIteration
+
+    async def _wait(self, request: Request) -> None:
+        reader = self._reader
+        reader.is_waiting = True
+        if reader.waits_for_tools:
+            request.changed.notify()
+        try:
+            await request.changed.wait()
+        except BaseException:
+            if reader.waits_for_tools:
+                request.cancel()
+            raise
+        finally:
+            reader.is_waiting = False
+
+    def __del__(self) -> None:
+        if self._request:
+            self._request.abandon()
+
+
+async def _acceptance(request: Request) -> None:
+    while not (request.ticket or request.ended):
+        await request.changed.wait()
+    if not request.ticket:
+        await request.result()
+
+
+def _joined(rounds: Sequence[Reply]) -> Reply:
+    if len(rounds) == 1:
+        return rounds[0]
+    return replace(
+        rounds[-1],
+        text="".join(reply.text for reply in rounds),
+        reasoning="".join(reply.reasoning for reply in rounds),
+        tool_calls=tuple(call for reply in rounds for call in reply.tool_calls),
+        messages=tuple(message for reply in rounds for message in reply.messages),
+        logprobs=tuple(entry for reply in rounds for entry in reply.logprobs),
+        usage=Usage(**_totals([reply.usage for reply in rounds])),
+        timings=Timings(**_totals([reply.timings for reply in rounds])),
+    )
+
+
+def _totals(records: Sequence[Usage | Timings]) -> dict[str, Any]:
+    names = [field.name for field in fields(records[0])]
+    return {name: sum(getattr(record, name) for record in records) for name in names}

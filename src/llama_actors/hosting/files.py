@@ -1,67 +1,52 @@
-"""How a machine that may not share the application's disk comes by the same model."""
+"""Finds a model's files, and reads what the application's process needs from them."""
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
 
 import anyio
+from msgspec.structs import replace
 
-from llama_actors import _native
 from llama_actors.actors.tasks import in_thread, open_bare_task_group
-from llama_actors.errors import LoadError
+from llama_actors.engine.protocol import WeightsSettings
+from llama_actors.hosting.options import Hosting
 from llama_actors.llama.tokenizer import Tokenizer
-from llama_actors.llama.weights import load_vocabulary, only_embeds
+from llama_actors.llama.weights import Vocabulary, load_vocabulary, pin_files
 from llama_actors.progress import Progress
 from llama_actors.sources import check_gguf, resolve
 from llama_actors.sources.files import part_names
-from llama_actors.validation import StrPath, absolute
-
-
-@dataclass(frozen=True, slots=True)
-class Origin:
-    source: str | Path
-    quantization: str | None
-    sizes: tuple[int, ...]
-    """Of the application's copy of each part."""
-
-    @classmethod
-    def of(cls, source: str | os.PathLike[str], quantization: str | None, parts: tuple[bytes, ...]) -> Self:
-        local = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 (pathlib raises for an unknown user)
-        return cls(local if local.exists() else os.fspath(source), quantization, _sizes(parts))
-
-    def find(self, parts: tuple[bytes, ...]) -> tuple[bytes, ...]:
-        """The application's own paths if they exist here. If not, this machine's copy of the source."""
-        if not all(map(os.path.exists, parts)):
-            first = resolve(self.source, quantization=self.quantization)
-            parts = tuple(os.fsencode(first.with_name(name)) for name in part_names(first.name))
-        if _sizes(parts) != self.sizes:
-            raise LoadError(
-                f"{os.fsdecode(parts[0])} differs from the application's copy; give each node the same file"
-            )
-        return parts
-
-
-def _sizes(parts: tuple[bytes, ...]) -> tuple[int, ...]:
-    return tuple(map(os.path.getsize, parts))
-
+from llama_actors.validation import absolute
 
 PROGRESS_SECONDS = 0.05
 
 
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """How a machine that may not share the application's disk comes by the same model."""
+
+    source: str | Path
+    quantization: str | None
+
+    def find(self, parts: tuple[bytes, ...]) -> tuple[bytes, ...]:
+        """The application's own paths if they exist here. If not, this machine's copy of the source."""
+        if all(map(os.path.exists, parts)):
+            return parts
+        return _parts_of(resolve(self.source, quantization=self.quantization))
+
+
 @dataclass(frozen=True)
 class ModelFiles:
-    parts: tuple[bytes, ...]
+    weights: WeightsSettings
     metadata: dict[str, str]
     tokenizer: Tokenizer
-    vocabulary: _native.Model
+    vocabulary: Vocabulary
     origin: Origin
 
     @property
     def path(self) -> Path:
-        return Path(os.fsdecode(self.parts[0]))
+        return Path(os.fsdecode(self.weights.parts[0]))
 
     @property
     def name(self) -> str:
@@ -76,13 +61,7 @@ class _Abandoned(BaseException):
     pass
 
 
-async def find_files(
-    source: StrPath,
-    options: Mapping[str, Any],
-    on_progress: Callable[[Progress], object],
-    *,
-    to_generate: bool = True,
-) -> ModelFiles:
+async def find_files(hosting: Hosting, on_progress: Callable[[Progress], object]) -> ModelFiles:
     """Cancelling returns at once. The worker thread stops, and tidies up, at its next report."""
     latest: dict[str, Progress] = {}
     abandoned = threading.Event()
@@ -101,16 +80,10 @@ async def find_files(
             await anyio.sleep(PROGRESS_SECONDS)
             pass_on()
 
-    def work() -> ModelFiles:
-        files = _read(source, options.get("quantization"), report)
-        if to_generate:
-            _check_can_generate(files, options)
-        return files
-
     async with open_bare_task_group() as group:
         group.start_soon(keep_passing_on)
         try:
-            files = await in_thread(work)
+            files = await in_thread(lambda: _read(hosting, report))
         finally:
             abandoned.set()
             group.cancel_scope.cancel()
@@ -118,19 +91,16 @@ async def find_files(
     return files
 
 
-def _read(source: StrPath, quantization: str | None, report: Callable[[Progress], None]) -> ModelFiles:
-    path = resolve(source, quantization=quantization, report=report)
-    vocabulary = load_vocabulary(absolute(path))
-    parts = tuple(absolute(path.with_name(name)) for name in part_names(path.name))
-    origin = Origin.of(source, quantization, parts)
-    return ModelFiles(parts, vocabulary.metadata(), Tokenizer(vocabulary), vocabulary, origin)
+def _read(hosting: Hosting, report: Callable[[Progress], None]) -> ModelFiles:
+    parts = _parts_of(resolve(hosting.source, quantization=hosting.quantization, report=report))
+    if hosting.weights.head:
+        check_gguf(os.fsdecode(hosting.weights.head))
+    weights = pin_files(replace(hosting.weights, parts=parts))
+    vocabulary = load_vocabulary(parts[0])
+    local = Path(os.path.expanduser(hosting.source)).absolute()  # noqa: PTH111 (pathlib raises for an unknown user)
+    origin = Origin(local if local.exists() else os.fspath(hosting.source), hosting.quantization)
+    return ModelFiles(weights, vocabulary.metadata(), Tokenizer(vocabulary), vocabulary, origin)
 
 
-def _check_can_generate(files: ModelFiles, options: Mapping[str, Any]) -> None:
-    for extra in filter(None, [options.get("head"), *(adapter for adapter, _ in options["adapters"])]):
-        check_gguf(os.fsdecode(extra))
-    if only_embeds(files.metadata):
-        raise LoadError(
-            f"{files.path} is an embedding model, and cannot generate text; open a chat or base model, "
-            "or open this one with open_embedder"
-        )
+def _parts_of(first: Path) -> tuple[bytes, ...]:
+    return tuple(absolute(first.with_name(name)) for name in part_names(first.name))

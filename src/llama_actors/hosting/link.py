@@ -1,24 +1,53 @@
-"""The event loop's end of a transport."""
+"""A link carries commands and events between the event loop and a host, and a watchdog checks on it.
+
+The link to a host in the application's own process is here too.
+"""
 
 import atexit
 import os
 import socket
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
 from llama_actors.actors.tasks import in_thread
 from llama_actors.engine.protocol import Host, HostSpec, Ping, Pong
+from llama_actors.engine.threads import start_thread
 
 EXIT_SECONDS = 30
 """How long a host that can be killed may take to save its snapshots and leave."""
+EXIT_SILENCE_SECONDS = 3
+"""How long it may go meanwhile without a sign of life."""
+
+Error = TypeVar("Error", bound=Exception)
 
 
 class HostLost(Exception):
-    """The host died or hung. The message holds its last words."""
+    """The host died or hung. The message holds the end of its output."""
+
+    def __init__(self, message: str, traceback: str = "") -> None:
+        super().__init__(message)
+        self.traceback = traceback
+
+
+def with_traceback(error: Error, text: str) -> Error:
+    """A host's traceback arrives as text. As a note, it is shown wherever the error's own is."""
+    if text:
+        error.add_note(f"In the host:\n{text.rstrip()}")
+    return error
+
+
+def stop_host(host: Host, emit: Callable[[Pong], None]) -> None:
+    """Stop a host that is in a process of its own, with signs of life for as long as that takes."""
+    host.stop()
+    stopping = start_thread("stop", host.join)
+    while stopping.is_alive():
+        emit(Pong(100, {}))
+        stopping.join(EXIT_SILENCE_SECONDS / 10)
 
 
 class Link(ABC):
@@ -40,6 +69,10 @@ class Link(ABC):
     @abstractmethod
     async def receive(self) -> list[Any]:
         """Wait for at least one event. Cancelling loses none."""
+
+    async def stacks(self) -> str:
+        """Where the threads of a host that hangs are, if it can still say."""
+        return ""
 
     @abstractmethod
     async def close(self, *, kill: bool) -> None:

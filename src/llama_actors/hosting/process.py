@@ -1,4 +1,7 @@
-"""A host in a child process, so that a native abort takes only that process."""
+"""A host in a child process, so that a native abort takes only that process.
+
+Messages cross a socket as frames: a four-byte length, then MessagePack.
+"""
 
 import os
 import signal
@@ -16,9 +19,10 @@ import msgspec
 
 from llama_actors.engine.protocol import HostSpec
 from llama_actors.engine.threads import start_thread
-from llama_actors.hosting.link import EXIT_SECONDS, HostLost, Link
+from llama_actors.hosting.link import EXIT_SECONDS, EXIT_SILENCE_SECONDS, TICKS, HostLost, Link
 
-_LAST_WORDS_BYTES = 2000
+_OUTPUT_BYTES = 4000
+_STACKS_SECONDS = 0.1
 
 
 class ProcessLink(Link):
@@ -55,27 +59,56 @@ class ProcessLink(Link):
         self._writer.send(command)
 
     async def receive(self) -> list[Any]:
-        while True:
-            await anyio.wait_readable(self._connection)
-            try:
-                data = self._connection.recv(1 << 18, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                continue
-            except ConnectionError:
-                data = b""
-            if not data:
-                raise HostLost(await self._obituary())
+        while data := await self._read():
             if events := self._reader.feed(data):
                 return events
+        status = await self._wait(1)
+        cause = (
+            f"was killed by signal {-status} ({signal.strsignal(-status)})"
+            if status < 0
+            else f"exited with status {status}"
+        )
+        raise HostLost(f"worker {self.pid} {cause}" + (f": {output}" if (output := self._tail()) else ""))
+
+    async def stacks(self) -> str:
+        if self._process.poll() is not None:
+            return ""
+        self._process.send_signal(signal.SIGUSR1)
+        await anyio.sleep(_STACKS_SECONDS)
+        return self._tail()
 
     async def close(self, *, kill: bool) -> None:
         try:
             with suppress(OSError):
-                self._connection.shutdown(socket.SHUT_RDWR)
-            await self._wait(0 if kill else EXIT_SECONDS)
+                self._connection.shutdown(socket.SHUT_WR)
+            has_left = not kill and await self._hear_it_leave()
+            await self._wait(EXIT_SILENCE_SECONDS if has_left else 0)
         finally:
             self._connection.close()
             self._output.close()
+
+    async def _hear_it_leave(self) -> bool:
+        """Silence is counted in ticks, so that a blocked event loop does not count against the worker."""
+        silent_ticks = 0
+        with anyio.move_on_after(EXIT_SECONDS):
+            while silent_ticks < TICKS:
+                silent_ticks += 1
+                with anyio.move_on_after(EXIT_SILENCE_SECONDS / TICKS):
+                    if not await self._read():
+                        return True
+                    silent_ticks = 0
+        return False
+
+    async def _read(self) -> bytes:
+        """It is empty once the worker has gone."""
+        while True:
+            await anyio.wait_readable(self._connection)
+            try:
+                return self._connection.recv(1 << 18, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                continue
+            except ConnectionError:
+                return b""
 
     async def _wait(self, patience_seconds: float) -> int:
         deadline = anyio.current_time() + patience_seconds
@@ -85,16 +118,11 @@ class ProcessLink(Link):
             await anyio.sleep(0.002)
         return status
 
-    async def _obituary(self) -> str:
-        status = await self._wait(1)
-        cause = (
-            f"was killed by signal {-status} ({signal.strsignal(-status)})"
-            if status < 0
-            else f"exited with status {status}"
-        )
+    def _tail(self) -> str:
+        """The end of what the worker has printed."""
         size = os.fstat(self._output.fileno()).st_size
-        words = os.pread(self._output.fileno(), _LAST_WORDS_BYTES, max(size - _LAST_WORDS_BYTES, 0))
-        return f"worker {self.pid} {cause}" + (f": {words.decode(errors='replace').strip()}" if words else "")
+        tail = os.pread(self._output.fileno(), _OUTPUT_BYTES, max(size - _OUTPUT_BYTES, 0))
+        return tail.decode(errors="replace").strip()
 
 
 _LENGTH = struct.Struct("<I")

@@ -1,4 +1,4 @@
-"""The application's end of a Ray actor."""
+"""A host in an actor on a Ray cluster, and the link to it. Ray is imported only when one is started."""
 
 import atexit
 import math
@@ -19,12 +19,12 @@ from msgspec.structs import replace
 
 from llama_actors.actors.tasks import in_thread
 from llama_actors.engine.protocol import HostSpec, Report
-from llama_actors.engine.threads import failure_of, start_thread
+from llama_actors.engine.threads import failure_and_traceback, start_thread
 from llama_actors.hosting.files import Origin
-from llama_actors.hosting.link import EXIT_SECONDS, HostLost, Inbox, Link
+from llama_actors.hosting.link import EXIT_SECONDS, EXIT_SILENCE_SECONDS, HostLost, Inbox, Link, stop_host
 from llama_actors.hosting.options import Ray, actor_options
 
-_GLANCE_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 """How often a wait looks whether the link, or Ray, has been closed. Ray does not say."""
 
 
@@ -67,7 +67,11 @@ class RayLink(Link):
 
     def _leave(self, patience_seconds: float) -> None:
         self._outbox.put(None)
-        self._thread.join(patience_seconds)
+        self._heard_at = asked_at = time.monotonic()
+        while self._thread.is_alive() and time.monotonic() < min(
+            asked_at + patience_seconds, self._heard_at + EXIT_SILENCE_SECONDS
+        ):
+            self._thread.join(_POLL_SECONDS)
         self._abandoned = True
         self._thread.join(EXIT_SECONDS)
         self._inbox.close()
@@ -102,8 +106,9 @@ class RayLink(Link):
             ) from None
         if theirs != (ours := version("llama-actors")):
             raise HostLost(f"Ray node {self.node} has llama-actors {theirs}, and this program has {ours}")
-        if failure := self._call(actor.start, self._spec, self._origin):
-            raise HostLost(f"on Ray node {self.node}: {failure}")
+        failure, traceback = self._call(actor.start, self._spec, self._origin)
+        if failure:
+            raise HostLost(f"on Ray node {self.node}: {failure}", traceback)
         self._placed.set()
 
     def _bring_events(self, actor: Any) -> None:
@@ -112,6 +117,7 @@ class RayLink(Link):
         sender = start_thread("ray-commands", lambda: self._take_commands(actor))
         with self._reporting_loss():
             while batch := self._call(actor.events):
+                self._heard_at = time.monotonic()
                 self._inbox.put(*decoder.decode(batch))
         self._abandoned = True
         self._outbox.put(None)
@@ -130,7 +136,7 @@ class RayLink(Link):
         self._check_connected()
         # Not `ray.get`: if a thread is inside that during `ray.shutdown()`, Ray ends the process.
         answer = method.remote(*arguments).future()
-        while not wait([answer], _GLANCE_SECONDS).done:
+        while not wait([answer], _POLL_SECONDS).done:
             self._check_connected()
             if time.monotonic() > deadline:
                 raise TimeoutError
@@ -146,7 +152,7 @@ class RayLink(Link):
         try:
             yield
         except Exception as error:
-            self._loss = self._loss or HostLost(str(error) or repr(error))
+            self._loss = self._loss or HostLost(str(error) or repr(error), getattr(error, "traceback", ""))
             self._placed.set()
             self._inbox.put(self._loss)
 
@@ -173,6 +179,7 @@ def join_cluster(ray: Any) -> None:
 
 
 def _live_address(ray: Any) -> str:
+    """Left to itself, Ray starts a cluster where there is none, and waits long for a dead one."""
     try:
         # What `ray.init(address="auto")` would choose. Ray has no public way to ask.
         address: str = ray._private.services.get_ray_address_from_environment("auto", None)
@@ -193,6 +200,8 @@ Item = TypeVar("Item")
 
 
 class RemoteHost:
+    """The Ray actor. Commands and events cross in MessagePack batches."""
+
     def __init__(self) -> None:
         os.environ["GGML_NO_BACKTRACE"] = "1"  # Or an abort would first start a debugger.
         self._events: SimpleQueue[tuple[Any, threading.Event | None] | None] = SimpleQueue()
@@ -204,8 +213,8 @@ class RemoteHost:
 
         return version("llama-actors"), os.getpid(), ray.get_runtime_context().get_node_id()
 
-    def start(self, spec: HostSpec, origin: Origin) -> str | None:
-        """Return what went wrong, if anything."""
+    def start(self, spec: HostSpec, origin: Origin) -> tuple[str | None, str]:
+        """Return what went wrong, if anything, and its traceback."""
 
         def build() -> None:
             weights = replace(spec.weights, parts=origin.find(spec.weights.parts))
@@ -213,7 +222,7 @@ class RemoteHost:
 
         commands: Any = spec.commands
         self._decoder = msgpack.Decoder(list[commands])
-        return failure_of(build)
+        return failure_and_traceback(build)
 
     def handle(self, batch: bytes) -> None:
         for command in self._decoder.decode(batch):
@@ -228,8 +237,7 @@ class RemoteHost:
         return None if last else msgpack.encode([event for event, _ in taken])
 
     def stop(self) -> None:
-        self._host.stop()
-        self._host.join()
+        stop_host(self._host, self._emit)
         self._events.put(None)
 
     def _emit(self, event: Any) -> None:

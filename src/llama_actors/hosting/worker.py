@@ -18,11 +18,13 @@ import msgspec
 
 from llama_actors.engine.protocol import HostSpec
 from llama_actors.engine.threads import start_thread
+from llama_actors.hosting.link import stop_host
 from llama_actors.hosting.process import FrameReader, FrameWriter
 
 
 def main(descriptor: int, parent: int) -> None:
     faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1)  # Sent before a worker that hangs is killed.
     # A service manager signals every process of a service. The parent decides when this one stops.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -35,11 +37,10 @@ def main(descriptor: int, parent: int) -> None:
         return
     class_name, fields = greeting
     spec: HostSpec = msgspec.convert(fields, pkgutil.resolve_name(class_name))
-    host = spec.build(FrameWriter(connection).send)
+    host = spec.build(emit := FrameWriter(connection).send)
     for message in messages:
         host.handle(msgspec.convert(message, spec.commands))
-    host.stop()
-    host.join()
+    stop_host(host, emit)
 
 
 def _receive(connection: socket.socket) -> Iterator[Any]:

@@ -6,7 +6,7 @@ import threading
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
@@ -15,6 +15,9 @@ from llama_actors.engine.protocol import ContextSettings, Level, Logged, Signatu
 from llama_actors.errors import LoadError
 from llama_actors.llama.devices import all_devices, choose_gpus
 from llama_actors.llama.rpc_client import add_servers, leaving_if_stalled
+
+Vocabulary: TypeAlias = _native.Model
+"""A model that was loaded without its tensors."""
 
 _LEVELS: dict[str, Level] = {"debug": "debug", "warning": "info", "error": "error"}
 """llama.cpp warns of much that is as it should be, such as a cache larger than one context."""
@@ -100,7 +103,7 @@ def load_weights(
     return model, model if mtp else None
 
 
-def load_vocabulary(path: bytes) -> _native.Model:
+def load_vocabulary(path: bytes) -> Vocabulary:
     try:
         return _native.Model(path, vocabulary_only=True)
     except _native.NativeError as error:

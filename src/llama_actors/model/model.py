@@ -1,31 +1,28 @@
-"""What a model says about itself."""
+"""What an application holds of a model, and what the model says about itself."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, Literal, Unpack
 
 from llama_actors.actors import ChildStatus
-from llama_actors.engine.protocol import Limits
-from llama_actors.generation.call import Call
-from llama_actors.generation.dispatcher import Dispatcher
-from llama_actors.generation.exchange import Exchange, MakePrompt
+from llama_actors.generation.answer import MakePrompt, Responder
 from llama_actors.generation.options import Options, RequestOptions, checked_tokens
-from llama_actors.generation.service import Service
-from llama_actors.generation.stream import Start, Stream, reply_to
-from llama_actors.hosting.files import ModelFiles
+from llama_actors.generation.request import Request, Stream, Work
 from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.messages import Conversation, request_messages
 from llama_actors.replies import Reply, Value
-from llama_actors.sessions.handle import Session
 from llama_actors.sessions.options import SessionOptions
 from llama_actors.sessions.registry import Sessions
+from llama_actors.sessions.session import Session
 from llama_actors.validation import checked_text
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelInfo:
+    """What a model's file holds, and what its options came to."""
+
     name: str
     path: Path
     architecture: str
@@ -66,73 +63,47 @@ class Stats:
     replicas: tuple[ReplicaStats, ...] = field(default=(), repr=False)
 
 
-def describe(files: ModelFiles, limits: Limits, chat_template: str | None, replicas: int) -> ModelInfo:
-    return ModelInfo(
-        name=files.name,
-        path=files.path,
-        architecture=files.architecture,
-        parameters=limits.parameters,
-        weights_bytes=limits.weights_bytes,
-        vocabulary_size=files.tokenizer.size,
-        context_size=limits.context_size,
-        slots=limits.slots,
-        cache_size=limits.cache_size,
-        threads=limits.threads,
-        replicas=replicas,
-        drafter=limits.drafter,
-        chat_template=chat_template,
-        metadata=MappingProxyType(files.metadata),
-    )
-
-
-def take_stats(dispatcher: Dispatcher) -> Stats:
-    replicas = dispatcher.engines.replicas
-    each = tuple(replica.stats() for replica in replicas)
-    active = sum(one.active for one in each)
-    gauges = [engine for replica in replicas for engine in replica.gauges.values()]
-    # The engines on one machine share one folder.
-    disks = {
-        one.node: engine.disk_bytes
-        for one, replica in zip(each, replicas, strict=True)
-        for engine in replica.gauges.values()
-    }
-    return Stats(
-        active=active,
-        queued=len(dispatcher.requests) - active,
-        restarts=sum(one.restarts for one in each),
-        pid=each[0].pid,
-        kv_cache_bytes=sum(engine.kv_bytes for engine in gauges),
-        ram_cache_bytes=sum(engine.ram_bytes for engine in gauges),
-        disk_cache_bytes=sum(disks.values()),
-        replicas=each,
-        **dispatcher.totals,
-    )
-
-
 class Model:
-    """Survives restarts. Any number of tasks on one event loop may use it, and their requests batch."""
+    """An open model, from `open_model` or from a supervisor. It stays valid through restarts.
+
+    Any number of tasks on one event loop may use it, and their requests are decoded together. Cancelling a
+    call stops its work. Once the model is closed or given up, its calls raise `ActorStopped`.
+    """
 
     def __init__(
-        self,
-        service: Service,
-        sessions: Sessions,
-        info: ModelInfo,
-        status: Callable[[], ChildStatus],
+        self, responder: Responder, sessions: Sessions, info: ModelInfo, status: Callable[[], ChildStatus]
     ) -> None:
         self.info = info
-        self._service = service
+        self._responder = responder
         self._sessions = sessions
         self._status = status
 
     async def generate(
         self, prompt: Conversation, *, type: type[Value] | None = None, **options: Unpack[RequestOptions]
     ) -> Reply[Value]:
-        """Answer one user message, or a list of messages, through the model's chat template."""
-        return await reply_to(self._chat(prompt, {**options, "type": type}))
+        """Answer a chat, through the model's chat template.
+
+        Args:
+            prompt: One user message as a string, or a list of `Message`s and OpenAI-style dicts.
+            type: A class that the answer must be JSON for. `reply.value` is then an instance of it.
+            **options: Sampling, limits, constraints and tools. See `RequestOptions`.
+
+        Raises:
+            ContextOverflow: The prompt leaves no room for a reply.
+            Overloaded: The queue is at `max_queue`.
+            InvalidConstraint: A constraint cannot be enforced.
+            InvalidOutput: A constrained answer was cut short.
+            ActorCrashed: This request crashes the engine.
+
+        Example:
+            reply = await model.generate("Why is the sky blue?", max_tokens=60)
+            print(reply.text)
+        """
+        return await self._responder.requests.run(self._chat(prompt, {**options, "type": type}))
 
     def stream(self, prompt: Conversation, *, type: Any = None, **options: Unpack[RequestOptions]) -> Stream:
-        """`generate`, as events."""
-        return Stream(self._chat(prompt, {**options, "type": type}))
+        """`generate`, as a `Stream` of events. Entering it starts the request, and raises any refusal."""
+        return self._stream(self._chat(prompt, {**options, "type": type}))
 
     async def complete(
         self,
@@ -141,32 +112,50 @@ class Model:
         type: type[Value] | None = None,
         **options: Unpack[RequestOptions],
     ) -> Reply[Value]:
-        """Continue plain text, or token ids exactly as they are given. No template is applied."""
-        return await reply_to(self._raw(prompt, {**options, "type": type}))
+        """Continue plain text, or token ids exactly as they are given.
+
+        It is like `generate`, but no template is applied, so it takes no tools and no `thinking`.
+        """
+        return await self._responder.requests.run(self._raw(prompt, {**options, "type": type}))
 
     def stream_complete(
         self, prompt: str | Sequence[int], *, type: Any = None, **options: Unpack[RequestOptions]
     ) -> Stream:
-        """`complete`, as events."""
-        return Stream(self._raw(prompt, {**options, "type": type}))
+        """`complete`, as a `Stream` of events."""
+        return self._stream(self._raw(prompt, {**options, "type": type}))
 
     async def tokenize(self, text: str, *, special: bool = False) -> list[int]:
-        """No start token is added. Only with `special` does text such as `<|im_end|>` become that token."""
-        self._service.check_usable()
-        return await self._service.prompts.tokenize(checked_text("text", text), special=special)
+        """Return the token ids of a text, with no start token.
+
+        Only with `special` does text such as `<|im_end|>` become that control token.
+        """
+        self._responder.router.check_usable()
+        return await self._responder.prompts.tokenize(checked_text("text", text), special=special)
 
     async def detokenize(self, tokens: Sequence[int], *, special: bool = True) -> str:
-        """Without `special`, control tokens are left out."""
-        self._service.check_usable()
+        """Return the text of token ids. Without `special`, control tokens are left out."""
+        self._responder.router.check_usable()
         ids = checked_tokens("tokens", tokens, self.info.vocabulary_size)
-        return await self._service.prompts.detokenize(ids, special=special)
+        return await self._responder.prompts.detokenize(ids, special=special)
 
     async def session(self, name: str, **options: Unpack[SessionOptions]) -> Session:
-        """Open the conversation of this name, or resume it. The same name gives the same session."""
+        """Open the conversation of this name: the one that is open, a stored one, or else a new one.
+
+        The options that are given replace those that it has. A refusal changes nothing.
+
+        Raises:
+            ValueError: It has another history than `messages`, or is open with other `dedicated` options.
+            Overloaded: `max_dedicated_sessions` are open already.
+            StoreError: The store cannot be read or written.
+
+        Example:
+            chat = await model.session("alice", system="Answer briefly.")
+            await chat.send("My name is Alice.")
+        """
         return await self._sessions.open(name, options)
 
     async def has_session(self, name: str) -> bool:
-        """Whether `session(name)` would resume one, and not make one."""
+        """Whether there is a session of this name, open or stored. It creates nothing."""
         return await self._sessions.has(name)
 
     async def list_sessions(self) -> list[str]:
@@ -174,15 +163,38 @@ class Model:
         return await self._sessions.names()
 
     async def delete_session(self, name: str) -> bool:
-        """Erase a session, after any turns already sent to it. Return whether there was one."""
+        """Erase a session and its cached state, after any turns already sent. Return whether it existed."""
         return await self._sessions.delete(name)
 
     async def import_session(self, exported: str | bytes, *, name: str | None = None) -> Session:
-        """Make a new session from the JSON of `Session.export`, under its own name or another."""
+        """Make a new session from the JSON of `Session.export`, or from a JSON list of messages.
+
+        Raises:
+            ValueError: The JSON is not such a document, or its name is missing or taken. Give a `name`.
+        """
         return await self._sessions.restore(exported, name)
 
     def stats(self) -> Stats:
-        return take_stats(self._service.dispatcher)
+        """A snapshot of the model's load, caches and token counters."""
+        router = self._responder.router
+        each = tuple(replica.stats() for replica in router.replicas)
+        gauges = [
+            (one.node, engine)
+            for one, replica in zip(each, router.replicas, strict=True)
+            for engine in replica.gauges.values()
+        ]
+        return Stats(
+            active=(active := sum(one.active for one in each)),
+            queued=len(router.tickets) - active,
+            restarts=sum(one.restarts for one in each),
+            pid=each[0].pid,
+            kv_cache_bytes=sum(engine.kv_bytes for _, engine in gauges),
+            ram_cache_bytes=sum(engine.ram_bytes for _, engine in gauges),
+            # The engines on one machine share one folder.
+            disk_cache_bytes=sum({node: engine.disk_bytes for node, engine in gauges}.values()),
+            replicas=each,
+            **router.totals,
+        )
 
     def tree(self) -> ChildStatus:
         """A snapshot of the model's actor, of its replicas if it has several, and of its open sessions."""
@@ -191,14 +203,16 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.info.name!r}>"
 
-    def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Start:
-        messages, prompts = request_messages(prompt), self._service.prompts
-        return self._starter(
-            lambda added, shaping: prompts.chat(messages + added, shaping), self._service.parse(given)
+    def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Work[Reply]:
+        messages, options, prompts = (
+            request_messages(prompt),
+            self._responder.parse(given),
+            self._responder.prompts,
         )
+        return partial(self._answer, options, lambda added, shaping: prompts.chat(messages + added, shaping))
 
-    def _raw(self, prompt: str | Sequence[int], given: Mapping[str, Any]) -> Start:
-        options, size = self._service.parse(given), self.info.vocabulary_size
+    def _raw(self, prompt: str | Sequence[int], given: Mapping[str, Any]) -> Work[Reply]:
+        options, size = self._responder.parse(given), self.info.vocabulary_size
         if options.shaping.needs_template:
             raise ValueError("tools, thinking and template_variables need the chat template; use generate()")
         raw = (
@@ -206,15 +220,12 @@ class Model:
             if isinstance(prompt, str)
             else checked_tokens("the prompt", prompt, size)
         )
-        return self._starter(lambda added, shaping: self._service.prompts.raw(raw), options)
+        return partial(self._answer, options, lambda added, shaping: self._responder.prompts.raw(raw))
 
-    def _starter(self, make_prompt: MakePrompt, options: Options) -> Start:
-        async def start(call: Call) -> None:
-            exchange = Exchange(self._service, call, options, make_prompt)
-            if options.shaping.is_free:
-                await exchange.begin(call.end)  # The first round's ending is the call's.
-            else:
-                await exchange.begin()
-                self._service.tasks.start_soon(exchange.finish_call)
+    def _stream(self, work: Work[Reply]) -> Stream:
+        return Stream(partial(Request, self._responder.requests, work), enters_when_accepted=True)
 
-        return start
+    async def _answer(self, options: Options, make_prompt: MakePrompt, request: Request) -> Reply:
+        with request.cancellable():
+            await self._responder.answer(request, options, make_prompt)
+        return request.reply()

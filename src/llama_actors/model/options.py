@@ -5,15 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from llama_actors.engine.protocol import ContextSettings
 from llama_actors.hosting.options import (
     UNCHECKED,
     Adapters,
+    Hosting,
     HostingOptions,
     parse_adapters,
-    parse_hosting_options,
+    parse_hosting,
+    pick,
 )
 from llama_actors.sources import cache_root
 from llama_actors.validation import StrPath, absolute, checked, converted
@@ -27,7 +29,11 @@ _DraftTokens: TypeAlias = Annotated[int, Meta(ge=1, le=32)]
 
 @dataclass(frozen=True, slots=True)
 class MTP:
-    """Draft a fixed number of tokens with the model's multi-token prediction head."""
+    """Draft a fixed number of tokens with the model's multi-token prediction head.
+
+    Example:
+        open_model(source, speculation=MTP(draft_tokens=2))
+    """
 
     draft_tokens: int = 3
     head: StrPath | None = None
@@ -39,7 +45,11 @@ class MTP:
 
 @dataclass(frozen=True, slots=True)
 class PromptLookup:
-    """Draft a fixed number of tokens whenever the latest ones have appeared before."""
+    """Draft a fixed number of tokens whenever the latest ones have appeared before.
+
+    Example:
+        open_model(source, speculation=PromptLookup(draft_tokens=8))
+    """
 
     draft_tokens: int = 4
 
@@ -78,8 +88,18 @@ class ModelOptions(HostingOptions, total=False):
     max_dedicated_sessions: _Count | None
 
 
-def parse_model_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Check the options, and put them in the forms that the settings take."""
+class ModelSettings(Struct, frozen=True, kw_only=True):
+    """`ModelOptions`, checked and complete."""
+
+    hosting: Hosting
+    context: ContextSettings
+    chat_template: str | None = None
+    max_queue: int | None = None
+    store: str | None = None
+    max_dedicated_sessions: int = 8
+
+
+def parse_model_options(source: object, given: Mapping[str, Any]) -> ModelSettings:
     options = checked(
         given, ModelOptions, unchecked={*UNCHECKED, "speculation", "adapters", "store", "cache_dir"}
     )
@@ -99,15 +119,9 @@ def parse_model_options(given: Mapping[str, Any]) -> dict[str, Any]:
         options["cache_dir"] = absolute(options["cache_dir"])
     options["adapters"] = parse_adapters(options.get("adapters", ()))
     options["tensor_split"] = tuple(options.get("tensor_split", ()))
-    return parse_hosting_options(options) | _speculation(options.get("speculation", "auto"))
-
-
-def context_settings(options: Mapping[str, Any]) -> ContextSettings:
-    return ContextSettings(**_pick(options, ContextSettings.__struct_fields__))
-
-
-def _pick(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: options[name] for name in names if name in options}
+    hosting = parse_hosting(source, options := options | _speculation(options.get("speculation", "auto")))
+    context = pick(ContextSettings, options, threads=hosting.threads)
+    return pick(ModelSettings, options, hosting=hosting, context=context)
 
 
 def _speculation(choice: object) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
-from msgspec import Meta
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from llama_actors.errors import ContextOverflow
-from llama_actors.generation.options import RequestOptions
+from llama_actors.generation.options import RequestOptions, checked_scope
 from llama_actors.hosting.options import Adapters, parse_adapters
 from llama_actors.messages import Conversation, Message, as_messages
+from llama_actors.sessions.transcript import Transcript
 from llama_actors.validation import checked, checked_text
 
 OnCancel: TypeAlias = Literal["discard", "keep"]
@@ -19,6 +21,8 @@ _LONGEST_NAME = 1024
 
 
 class SessionOptions(TypedDict, total=False):
+    """The options of `Model.session`. docs/sessions.md describes each."""
+
     system: str | None
     """Replaces the stored system prompt. Leave it out to keep that."""
     messages: Iterable[Message | Mapping[str, Any]] | None
@@ -37,23 +41,40 @@ class TurnOptions(RequestOptions, total=False):
     on_cancel: OnCancel | None
 
 
-ENGINE_OPTIONS = ("dedicated", "threads", "adapters")
-"""These are fixed for as long as the session is open."""
+class SessionSettings(Struct, frozen=True, kw_only=True):
+    """What an open session keeps of its options. None of it is stored."""
+
+    on_overflow: Literal["trim", "raise"] | OverflowPolicy = "trim"
+    on_cancel: OnCancel = "discard"
+    cache_scope: str = ""
+    dedicated: bool = False
+    threads: int | None = None
+    adapters: tuple[tuple[bytes, float], ...] | None = None
+
+    def updated(self, name: str, changes: Mapping[str, Any]) -> "SessionSettings":
+        for option in changes.keys() & {"dedicated", "threads", "adapters"}:
+            if (changes[option] or None) != (getattr(self, option) or None):
+                raise ValueError(f"session {name!r} is open with another value of {option}; close it first")
+        return replace(self, **changes)
 
 
-def parse_session_options(given: Mapping[str, Any]) -> dict[str, Any]:
+def parse_session_options(given: Mapping[str, Any]) -> tuple[Transcript, str | None, dict[str, Any]]:
+    """Return the history to start from, the system prompt if one is given, and the settings to change."""
     options = checked(given, SessionOptions, unchecked={"messages", "on_overflow", "adapters"})
     if not callable(policy := options.get("on_overflow", "trim")) and policy not in ("trim", "raise"):
         raise ValueError(f"on_overflow must be 'trim', 'raise' or a function, not {policy!r}")
     if not options.get("dedicated") and ("threads" in options or "adapters" in options):
         raise ValueError("a session has threads and adapters of its own only with dedicated=True")
-    for name in options.keys() & {"system", "cache_scope"}:
-        checked_text(name, options[name])
-    if "messages" in options:
-        options["messages"] = as_messages(options["messages"])
+    checked_scope(options.get("cache_scope", ""))
     if "adapters" in options:
         options["adapters"] = parse_adapters(options["adapters"])
-    return options
+    seed = Transcript.of(as_messages(options.pop("messages", ())))
+    if (system := options.pop("system", None)) is None:
+        return seed, seed.system or None, options
+    if seed.system not in ("", checked_text("system", system)):
+        raise ValueError("there are two system prompts: one in system, and another in messages")
+    seed.system = system
+    return seed, system, options
 
 
 def checked_name(name: object) -> str:

@@ -1,4 +1,4 @@
-"""What a test holds of a scripted model."""
+"""A scripted model: what a test holds of it, and the link that puts it where a host would be."""
 
 import math
 import os
@@ -7,15 +7,21 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta
+from msgspec.structs import replace
 
-from llama_actors.hosting.replicas import STAND_INS
+from llama_actors.engine.grammar import GrammarError
+from llama_actors.engine.host import ModelHost
+from llama_actors.engine.protocol import Event, Gauges, Output, Report, Submit
+from llama_actors.hosting.actor import SCRIPTS
+from llama_actors.hosting.link import ThreadLink
+from llama_actors.hosting.options import Isolation
+from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.messages import Message, ToolCall
-from llama_actors.testing.backend import Faults
-from llama_actors.testing.stage import Stage
-from llama_actors.testing.vocabulary import Prompt, write_gguf
+from llama_actors.testing.backend import Faults, ScriptedWeights
+from llama_actors.testing.vocabulary import Prompt, decode, spell, write_gguf
 from llama_actors.validation import absolute, checked_text, converted
 
 Line: TypeAlias = str | ToolCall | Message
@@ -30,22 +36,26 @@ class Script(os.PathLike[str]):
 
     `replies` is one reply for every prompt, a list to give out in order, or a function of the `Prompt`.
     `str(script)` is a path that names it, in this process, for as long as the script is referred to.
+
+    Example:
+        async with open_model(Script(["Hello.", "Goodbye."])) as model:
+            assert (await model.generate("Hi!")).text == "Hello."
     """
 
     def __init__(self, replies: Replies, *, tokens_per_second: float = math.inf) -> None:
         pace = converted("tokens_per_second", tokens_per_second, Annotated[float, Meta(ge=0.001)])
         self._faults = Faults(step_seconds=1 / pace)
-        self._stage = Stage(_answerer(replies), self._faults)
+        self._replies = _Replies(_answerer(replies), self._faults)
         folder = tempfile.mkdtemp(prefix="llama-actors-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self._path = Path(folder, "script.gguf")
         write_gguf(self._path)
-        STAND_INS[absolute(self._path)] = self._stage
+        SCRIPTS[absolute(self._path)] = self._replies
 
     @property
     def prompts(self) -> list[Prompt]:
         """Each that it has been given, in order. A request that resumes after a crash counts once."""
-        return self._stage.prompts.copy()
+        return self._replies.prompts.copy()
 
     def crash(self, *, after_tokens: int = 0, times: int = 1) -> None:
         """Crash the engine once it has written this many more tokens, and is asked for another."""
@@ -94,3 +104,69 @@ def _as_message(line: object) -> Message:
         case Message():
             return line
     raise TypeError(f"a reply must be a str, a ToolCall or a Message, not {type(line).__name__}")
+
+
+class _Replies:
+    """Picks each request's reply as it arrives. It outlives hosts, so a resumed request keeps its own."""
+
+    def __init__(self, answer: Callable[[Prompt], Message], faults: Faults) -> None:
+        self.prompts: list[Prompt] = []
+        self.faults = faults
+        self._answer = answer
+        self._tokens: dict[int, list[int]] = {}
+        self.weights = ScriptedWeights(self._tokens, faults)
+
+    def __call__(self, spec: ModelHostSpec, isolation: Isolation) -> ThreadLink:
+        # No snapshots: a test must not write to the user's cache folder, or evict what is there.
+        return _ScriptedLink(self, _ScriptedHostSpec(replace(spec.weights, cache_dir=None), self), isolation)
+
+    def assign(self, request: Submit) -> Submit:
+        if request.request not in self._tokens:
+            self.prompts.append(prompt := Prompt._of(request.prompt))
+            reply = spell(self._answer(prompt), prompt)
+            if request.grammar:
+                self._check(reply, request.grammar)
+            self._tokens[request.request] = reply
+        return replace(request, sampling=replace(request.sampling, seed=request.request))
+
+    def _check(self, reply: list[int], grammar: str) -> None:
+        """The engine writes what a grammar forces without asking, and would quietly change the reply."""
+        matcher = self.weights.grammars().compile(grammar)
+        for at, token in enumerate(reply):
+            if not matcher.mask()[token // 8] >> token % 8 & 1:
+                raise GrammarError(
+                    f"the reply {decode(reply[:-1])!r} breaks the request's constraint "
+                    f"after {decode(reply[:at])!r}"
+                )
+            matcher.accept([token])
+
+
+class _ScriptedHostSpec(ModelHostSpec, frozen=True):
+    replies: _Replies
+
+    def build(self, emit: Callable[[Event], None]) -> ModelHost:
+        return ModelHost(self.replies.weights, self.weights, emit)
+
+
+class _ScriptedLink(ThreadLink):
+    """Always a thread, since a script holds the test's own functions. It can pose as a process."""
+
+    def __init__(self, replies: _Replies, spec: _ScriptedHostSpec, isolation: Isolation) -> None:
+        super().__init__(spec)
+        self.can_be_killed = isolation != "thread"
+        self._replies = replies
+
+    def send(self, command: Any) -> None:
+        try:
+            command = self._replies.assign(command) if isinstance(command, Submit) else command
+        except Exception as error:
+            message = f"the script cannot answer: {type(error).__name__}: {error}"
+            refusal = Output(command.request, ending="failed", error=message)
+            self._inbox.put(Report(command.engine, Gauges(), outputs=[refusal]))
+        else:
+            super().send(command)
+
+    async def close(self, *, kill: bool) -> None:
+        await super().close(kill=kill)
+        if kill:
+            self._replies.faults.stall(math.inf)  # A hang dies with its process.

@@ -1,0 +1,334 @@
+"""What an application holds of a pool, and the path that its calls take: tokens, workers, then vectors."""
+
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, Self, TypeVar, Unpack
+
+import anyio
+from anyio.abc import TaskGroup
+from anyio.lowlevel import checkpoint_if_cancelled
+from msgspec import Meta
+from msgspec.structs import replace
+
+from llama_actors.actors import ChildStatus
+from llama_actors.actors.tasks import Signal, ThreadLimit, in_thread
+from llama_actors.embeddings.dispatcher import PoolDispatcher, Submission
+from llama_actors.embeddings.inputs import Framed, Framer, Inputs, check_many, checked_input, prepare
+from llama_actors.embeddings.options import EmbedOptions, EmbedSettings, Overflow
+from llama_actors.embeddings.packing import shortest_first
+from llama_actors.embeddings.results import Array, EmbedderInfo, EmbedderStats, Embeddings, Ranked
+from llama_actors.errors import InvalidOutput
+from llama_actors.log import Logger
+from llama_actors.validation import checked, converted
+
+log = Logger("llama_actors.embedder")
+
+Result = TypeVar("Result")
+
+_CHUNKS_AHEAD = 2
+"""One for the workers to finish, and one for them to go on to."""
+_MOST_TEXTS_ON_THE_LOOP = 4096
+
+
+class Embedder:
+    """An open pool, from `open_embedder` or from a supervisor. It stays valid through restarts.
+
+    Any number of tasks on one event loop may use it, and their texts share batches. Cancelling a call drops
+    what it still has queued.
+    """
+
+    def __init__(
+        self,
+        info: EmbedderInfo,
+        pool: PoolDispatcher,
+        framer: Framer,
+        defaults: EmbedSettings,
+        readers: TaskGroup,
+        status: Callable[[], ChildStatus],
+    ) -> None:
+        self.info = info
+        self._pool = pool
+        self._framer = framer
+        self._defaults = defaults
+        self._readers = readers
+        self._status = status
+        self._tokenizing = ThreadLimit(4)
+        self._truncated = 0
+
+    async def embed(self, texts: str | Iterable[str], **options: Unpack[EmbedOptions]) -> Array:
+        """Return a float32 row for each text, in their order. One string gives one vector.
+
+        Raises:
+            TextOverflow: A text is too long, and `overflow` is not `"truncate"`. Nothing was computed.
+            ActorCrashed: One of these texts crashes the worker.
+
+        Example:
+            scores = await pool.embed(documents) @ await pool.embed("a cat", kind="query")
+        """
+        if isinstance(texts, str):
+            vector: Array = (await self.embed([texts], **options))[0]
+            return vector
+        settings = self._parse(options)
+        check_many("texts", texts)
+        submission, _ = await self._submit(listed := list(texts), settings)
+        await self._wait(submission)
+        return await _off_the_loop(listed, lambda: self._vectors(submission, settings))
+
+    def stream(
+        self,
+        texts: Iterable[str] | AsyncIterable[str],
+        *,
+        chunk_size: int = 256,
+        **options: Unpack[EmbedOptions],
+    ) -> "EmbeddingStream":
+        """`embed`, for a source of any length. At most two chunks are read ahead of the caller.
+
+        Example:
+            async with pool.stream(lines) as stream:
+                async for chunk in stream:
+                    index.add(chunk.vectors)
+        """
+        check_many("texts", texts, Iterable | AsyncIterable)
+        chunk_size = converted("chunk_size", chunk_size, Annotated[int, Meta(ge=1)])
+        return EmbeddingStream(self, texts, chunk_size, self._parse(options))
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, overflow: Overflow | None = None
+    ) -> list[Ranked]:
+        """Score each document against the query, and return them best first.
+
+        Raises:
+            ValueError: The model is not a cross-encoder.
+            TextOverflow: The query and a document are too long together, and `overflow` is not `"truncate"`.
+        """
+
+        def rank() -> list[Ranked]:
+            scores, cut = self._values(submission)[:, 0].tolist(), set(inputs.truncated)
+            ranking = (
+                Ranked(index=index, document=text, score=score, tokens=len(tokens), truncated=index in cut)
+                for index, (text, score, tokens) in enumerate(zip(texts, scores, inputs.tokens, strict=True))
+            )
+            return sorted(ranking, key=lambda ranked: -ranked.score)
+
+        settings = self._parse({"overflow": overflow}, ranking=True)
+        query = settings.query_prefix + checked_input("the query", query)
+        check_many("documents", documents)
+        texts = list(documents)
+        pair = await in_thread(lambda: self._framer.pair(query), self._tokenizing)
+        submission, inputs = await self._submit(
+            texts, settings, lambda text: pair(settings.document_prefix + text)
+        )
+        await self._wait(submission)
+        return await _off_the_loop(texts, rank)
+
+    def stats(self) -> EmbedderStats:
+        """A snapshot of the pool's load and counters."""
+        each = tuple(replica.stats() for replica in self._pool.replicas)
+        return EmbedderStats(
+            active=sum(one.active for one in each),
+            queued=self._pool.queued,
+            restarts=sum(one.restarts for one in each),
+            pid=each[0].pid,
+            batches=self._pool.batches,
+            texts=self._pool.texts,
+            tokens=self._pool.tokens,
+            truncated=self._truncated,
+            replicas=each,
+        )
+
+    def tree(self) -> ChildStatus:
+        """A snapshot of the pool's actor, and of its replicas if it has several."""
+        return self._status()
+
+    def __repr__(self) -> str:
+        return f"<Embedder {self.info.name!r}>"
+
+    def _parse(self, given: Mapping[str, Any], *, ranking: bool = False) -> EmbedSettings:
+        self._pool.check_usable()
+        if ranking and self.info.pooling != "rank":
+            raise ValueError(f"{self.info.name} is an embedding model, and rerank needs a cross-encoder")
+        if not ranking and self.info.pooling == "rank":
+            raise ValueError(f"{self.info.name} is a cross-encoder: it can rerank, but gives no vectors")
+        settings = replace(self._defaults, **checked(given, EmbedOptions))
+        settings.check_dimensions(self._pool.width)
+        return settings
+
+    async def _submit(
+        self,
+        texts: Sequence[str],
+        settings: EmbedSettings,
+        frame: Callable[[str], Framed] | None = None,
+        first_index: int = 0,
+        follows: Submission | None = None,
+    ) -> tuple[Submission, Inputs]:
+        await checkpoint_if_cancelled()
+        prefix = settings.query_prefix if settings.kind == "query" else settings.document_prefix
+        frame, limit = frame or self._framer.single(prefix), self.info.context_size
+        inputs = await prepare(
+            texts,
+            frame,
+            limit,
+            self._tokenizing,
+            truncate=settings.overflow == "truncate",
+            first_index=first_index,
+        )
+        if cut := inputs.truncated:
+            self._truncated += len(cut)
+            log.warning("texts truncated", count=len(cut), first_index=cut[0], context_size=limit)
+        submission = await _off_the_loop(texts, lambda: Submission(len(texts), self._pool.width, first_index))
+        rows = await _off_the_loop(texts, lambda: shortest_first(submission, inputs.tokens))
+        self._pool.submit(submission, rows, follows)
+        return submission, inputs
+
+    async def _wait(self, submission: Submission) -> None:
+        try:
+            await submission.wait()
+        finally:
+            self._pool.end(submission)  # Synchronous, because `Task.cancel()` cuts through every shield.
+
+    def _values(self, submission: Submission) -> Array:
+        """The model's own output for a submission that has ended."""
+        import numpy as np
+
+        if submission.error:
+            raise submission.error
+        values = np.frombuffer(submission.values, np.float32).reshape(-1, self._pool.width)
+        if not (finite := np.isfinite(values).all(axis=1)).all():
+            raise InvalidOutput(
+                f"the model gave NaN or infinity for text {submission.first_index + int(finite.argmin())}; "
+                "try flash_attention=False, or a file with more precise weights"
+            )
+        return values
+
+    def _vectors(self, submission: Submission, settings: EmbedSettings) -> Array:
+        import numpy as np
+
+        vectors = np.ascontiguousarray(self._values(submission)[:, : settings.dimensions])
+        if settings.normalize:
+            lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))[:, None]
+            np.divide(vectors, lengths, out=vectors, where=lengths > 0)
+        return vectors
+
+
+class EmbeddingStream:
+    """Gives `Embeddings` in input order. Leaving its `async with` block drops what is still queued.
+
+    The source is read by a task of the pool's, so a source that pauses does not hold back finished
+    chunks, and the block holds no cancel scope, so it is safe to `yield` inside it.
+    """
+
+    def __init__(
+        self,
+        embedder: Embedder,
+        source: Iterable[str] | AsyncIterable[str],
+        chunk_size: int,
+        settings: EmbedSettings,
+    ) -> None:
+        self.done = 0
+        """How many texts' vectors it has given."""
+        self._embedder = embedder
+        self._pool = embedder._pool
+        self._source = source
+        self._chunk_size = chunk_size
+        self._settings = settings
+        self._read_count = 0
+        self._chunks: deque[tuple[list[str], Submission, Inputs]] = deque()
+        self._ending: Exception | None = None
+        self._changed = Signal()
+        self._reading: anyio.CancelScope | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._reading:
+            raise RuntimeError("a stream can be entered only once")
+        self._pool.check_usable()
+        self._reading = anyio.CancelScope()
+        self._embedder._readers.start_soon(self._read, self._reading)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._close()
+
+    def __aiter__(self) -> Self:
+        if not self._reading:
+            raise RuntimeError("enter the stream first: async with pool.stream(texts) as stream")
+        return self
+
+    async def __anext__(self) -> Embeddings:
+        self.__aiter__()
+        try:
+            while not self._chunks:
+                if self._ending:
+                    raise self._ending
+                self._pool.check_usable()
+                await self._changed.wait()
+            texts, submission, inputs = self._chunks[0]
+            await submission.wait()  # If this is cancelled, the chunk is still there for the next try.
+            if not self._chunks:
+                raise StopAsyncIteration  # Another task left the block.
+            self._chunks.popleft()
+            self._changed.notify()
+            vectors = self._embedder._vectors(submission, self._settings)
+        except Exception:
+            self._close()
+            raise
+        self.done += len(texts)
+        return Embeddings(
+            start=submission.first_index,
+            texts=texts,
+            vectors=vectors,
+            tokens=sum(map(len, inputs.tokens)),
+            truncated=tuple(inputs.truncated),
+        )
+
+    def _close(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+        self._ending = StopAsyncIteration()
+        while self._chunks:
+            self._pool.end(self._chunks.pop()[1])
+        self._changed.notify()
+
+    async def _read(self, scope: anyio.CancelScope) -> None:
+        texts: list[str] = []
+        try:
+            with scope:
+                if isinstance(self._source, AsyncIterable):
+                    async for text in self._source:
+                        texts = await self._add(texts, text)
+                else:
+                    for text in self._source:
+                        texts = await self._add(texts, text)
+                if texts:
+                    await self._submit(texts)
+                self._ending = StopAsyncIteration()
+        except Exception as error:
+            self._ending = self._ending or error
+        finally:
+            self._changed.notify()
+
+    async def _add(self, texts: list[str], text: str) -> list[str]:
+        texts.append(text)
+        if len(texts) < self._chunk_size:
+            return texts
+        await self._submit(texts)
+        return []
+
+    async def _submit(self, texts: list[str]) -> None:
+        # Chunks that took turns would finish together, and leave the workers idle until the next was read.
+        earlier = self._chunks[-1][1] if self._chunks else None
+        submission, inputs = await self._embedder._submit(
+            texts, self._settings, first_index=self._read_count, follows=earlier
+        )
+        if self._ending:  # The block was left just as the tokens were ready.
+            self._pool.end(submission)
+        else:
+            self._chunks.append((texts, submission, inputs))
+        self._read_count += len(texts)
+        self._changed.notify()
+        while len(self._chunks) >= _CHUNKS_AHEAD:
+            await self._changed.wait()
+
+
+async def _off_the_loop(texts: Sequence[str], work: Callable[[], Result]) -> Result:
+    """Do work that grows with the number of texts. For a few, waking a thread would take longer."""
+    return work() if len(texts) <= _MOST_TEXTS_ON_THE_LOOP else await in_thread(work)

@@ -1,0 +1,236 @@
+"""A request's life: make the prompt, decode a reply, run its tools, and repeat until it is answered."""
+
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from llama_actors.actors.tasks import in_thread
+from llama_actors.chat.prompts import Prompt, Prompts
+from llama_actors.chat.shaping import Expectation, Shaping
+from llama_actors.engine.protocol import SHARED, Output, Sample, Sampling, Submit
+from llama_actors.errors import ContextOverflow, InvalidConstraint, InvalidOutput
+from llama_actors.generation.options import Options, parse_options
+from llama_actors.generation.request import Request, RequestGroup
+from llama_actors.generation.router import Router, Ticket, log
+from llama_actors.llama.tokenizer import Tokenizer
+from llama_actors.messages import Message, ToolCall
+from llama_actors.replies import FinishReason, Logprob, Part, Reasoning, Reply, Text, Timings, Usage
+
+MakePrompt: TypeAlias = Callable[[list[Message], Shaping], Awaitable[Prompt]]
+"""Takes the messages that earlier rounds have added."""
+
+
+@dataclass(frozen=True, slots=True)
+class Responder:
+    """Answers a model's requests. It is made when the model first opens, and lasts through every restart."""
+
+    requests: RequestGroup
+    router: Router
+    prompts: Prompts
+    defaults: Sampling
+
+    def parse(self, options: Mapping[str, Any]) -> Options:
+        self.router.check_usable()
+        return parse_options(options, self.defaults, self.prompts.tokenizer.size)
+
+    async def answer(
+        self,
+        request: Request,
+        options: Options,
+        make_prompt: MakePrompt,
+        *,
+        engine: int = SHARED,
+        session: str | None = None,
+    ) -> None:
+        """Add rounds to `request.rounds` until one needs no tool run. No slot is held between them."""
+        shaping, added = options.shaping, list[Message]()
+        with request.in_queue() if engine == SHARED else nullcontext():
+            while True:
+                prompt = await make_prompt(added, shaping)
+                expectation = await self.prompts.expect(prompt, shaping)
+                round_ = Round(
+                    prompt, expectation, options, self.prompts.context_size, self.prompts.tokenizer
+                )
+                reply = await self._decode(request, round_, Ticket(engine, session))
+
+                if not (reply.tool_calls and shaping.toolbox and shaping.toolbox.runs):
+                    if not reply.tool_calls and (expectation.constraint or shaping.forces_call):
+                        value = await self._value(reply, expectation, shaping, options)
+                        request.rounds[-1] = replace(reply, value=value)
+                    return
+
+                with request.out_of_queue():
+                    results = await request.run_when_awaited(partial(shaping.toolbox.run, reply.tool_calls))
+                request.rounds[-1] = replace(reply, messages=(*reply.messages, *results))
+                added += request.rounds[-1].messages
+                shaping = shaping.after_tools()
+
+    async def _decode(self, request: Request, round_: "Round", ticket: Ticket) -> Reply:
+        """Generate one round, across crashes and moves. However it ends, it joins `request.rounds`."""
+        await checkpoint_if_cancelled()
+        log.info(
+            "request started",
+            request=ticket.number,
+            session=ticket.session,
+            prompt_tokens=len(round_.prompt.tokens),
+        )
+        try:
+            while not round_.ending:
+                self.router.submit(ticket, round_.command(ticket))
+                request.accept(ticket)
+                async for output in ticket:  # It stops early if the replica is lost, or the ticket is moved.
+                    request.emit(round_.take(output))
+        finally:
+            await self.router.withdraw(ticket)
+            for output in ticket.outputs:  # What the engine wrote before a cancel reached it.
+                request.emit(round_.take(output))
+            request.emit(round_.finish())
+            request.rounds.append(reply := round_.reply(ticket))
+            result = "cancelled" if request.cancelled else reply.finish_reason
+            log.info("request ended", request=ticket.number, result=result, **asdict(reply.usage))
+        await checkpoint_if_cancelled()
+        round_.raise_if_failed()
+        return reply
+
+    async def _value(self, reply: Reply, expectation: Expectation, shaping: Shaping, options: Options) -> Any:
+        """What a constrained answer stands for."""
+        if reply.finish_reason == "length" and reply.reasoning and not reply.text:
+            raise InvalidOutput(
+                "the output was cut short during reasoning; raise max_tokens, or set thinking=False"
+            )
+        if reply.finish_reason == "length":
+            raise InvalidOutput(f"the output was cut short by max_tokens or context_size: {reply.text!r}")
+        if (constraint := expectation.constraint) is None or shaping.forces_call:
+            raise InvalidOutput(f"the output is not a complete tool call: {reply.text!r}")
+        try:
+            return await in_thread(partial(constraint.parse, reply.text), self.prompts.grammar_threads)
+        except InvalidOutput:
+            if options.stop and not constraint.is_json:
+                return None  # The caller's own stop string ended the text early.
+            raise
+
+
+class Round:
+    """One prompt, and the reply to it so far. That is all that is needed to resume on another engine."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        expectation: Expectation,
+        options: Options,
+        context_size: int,
+        tokenizer: Tokenizer,
+    ) -> None:
+        if (room := context_size - len(prompt.tokens)) < 1:
+            raise ContextOverflow(len(prompt.tokens), context_size)
+        self.prompt = prompt
+        self.ending: Output | None = None
+        self._expectation = expectation
+        self._options = options
+        self._max_tokens = min(options.max_tokens or room, room)
+        self._tokenizer = tokenizer
+        self._tokens: list[int] = []
+        self._parts: list[Part] = []
+        self._logprobs: list[Logprob] = []
+        self._logprobs_streamed = self._drafted = self._accepted = 0
+        self._submitted_at = time.perf_counter()
+
+    def command(self, ticket: Ticket) -> Submit:
+        return Submit(
+            ticket.engine,
+            ticket.number,
+            self.prompt.tokens,
+            self._max_tokens,
+            sampling=self._options.sampling,
+            stop=self._options.stop,
+            priority=self._options.priority,
+            scope=self._options.scope,
+            owner=ticket.session,
+            boundaries=self.prompt.boundaries,
+            generated=tuple(self._tokens),
+            grammar=self._expectation.grammar,
+            markers=self._expectation.markers,
+        )
+
+    def take(self, output: Output) -> list[Part]:
+        """Return the events that a step's output completes."""
+        self._tokens += [sample[0] for sample in output.samples]
+        self._drafted += output.drafted
+        self._accepted += output.accepted
+        if self._options.sampling.logprobs is not None:
+            self._logprobs += map(self._logprob, output.samples)
+        if output.ending:
+            self.ending = output
+        if not output.text:
+            return []
+        parser = self._expectation.parser
+        return self._record(parser.feed(output.text) if parser else [Text(output.text)])
+
+    def finish(self) -> list[Part]:
+        """Return the events that the parser was holding back."""
+        return self._record(parser.finish()) if (parser := self._expectation.parser) else []
+
+    def raise_if_failed(self) -> None:
+        match self.ending:
+            case Output(ending="failed", error=error):
+                raise InvalidOutput(error)
+            case Output(ending="refused", error=error):
+                raise InvalidConstraint(error)
+
+    def reply(self, ticket: Ticket) -> Reply:
+        text, reasoning = text_of(Text, self._parts), text_of(Reasoning, self._parts)
+        calls = tuple(part for part in self._parts if isinstance(part, ToolCall))
+        finish_reason: FinishReason = "error"
+        match self.ending:
+            case Output(ending="stop"):
+                finish_reason = "tool_calls" if calls else "stop"
+            case Output(ending="length"):
+                finish_reason = "length"
+        ended_at = time.perf_counter()
+        started_at, first_token_at = ticket.started_at or ended_at, ticket.first_token_at or ended_at
+        return Reply(
+            text=text,
+            reasoning=reasoning,
+            tool_calls=calls,
+            messages=(Message("assistant", text, reasoning=reasoning, tool_calls=calls),),
+            finish_reason=finish_reason,
+            usage=Usage(
+                prompt_tokens=len(self.prompt.tokens),
+                cached_tokens=ticket.cached_tokens,
+                completion_tokens=len(self._tokens),
+                drafted_tokens=self._drafted,
+                accepted_tokens=self._accepted,
+            ),
+            timings=Timings(
+                queue_seconds=started_at - self._submitted_at,
+                prompt_seconds=first_token_at - started_at,
+                generation_seconds=ended_at - first_token_at,
+            ),
+            logprobs=tuple(self._logprobs),
+        )
+
+    def _record(self, parts: Sequence[Part]) -> list[Part]:
+        events = []
+        for part in parts:
+            if isinstance(part, Text) and self._logprobs_streamed < len(self._logprobs):
+                part = Text(part.text, logprobs=tuple(self._logprobs[self._logprobs_streamed :]))
+                self._logprobs_streamed = len(self._logprobs)
+            # A reader may change the arguments of the call that it is given.
+            self._parts.append(deepcopy(part) if isinstance(part, ToolCall) else part)
+            events.append(part)
+        return events
+
+    def _logprob(self, sample: Sample) -> Logprob:
+        token, logprob, alternatives = sample
+        others = tuple(self._logprob((other, value, [])) for other, value in alternatives)
+        return Logprob(token=token, piece=self._tokenizer.piece(token), logprob=logprob, alternatives=others)
+
+
+def text_of(kind: type[Text] | type[Reasoning], parts: Sequence[Part]) -> str:
+    return "".join(part.text for part in parts if isinstance(part, kind))
