@@ -7,7 +7,10 @@ import msgspec
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from llama_actors.chat.tools import parse_tools
+from llama_actors.engine.protocol import Sampling
 from llama_actors.errors import InvalidConstraint
+from llama_actors.generation.options import parse_options
 from llama_actors.messages import ToolCall
 from llama_actors.replies import Reasoning, Text
 from tests.formats.families import TEMPLATES, TOOLS, family, tool
@@ -40,7 +43,7 @@ class Trip(msgspec.Struct, forbid_unknown_fields=True):
     note: str = ""
 
 
-TRIP = [{"type": "function", "function": {"name": "trip", "parameters": msgspec.json.schema(Trip)}}]
+TRIP = parse_tools([{"name": "trip", "parameters": msgspec.json.schema(Trip)}]).schemas
 
 
 class Vocabulary:
@@ -61,12 +64,9 @@ class Vocabulary:
     def __call__(self, text: bytes | str) -> list[int]:
         return list(text.encode() if isinstance(text, str) else text)
 
-    def spell(self, marker: str) -> str:
-        return f"<[{self.control[marker]}]>" if marker in self.control else json.dumps(marker)
-
     def matcher(self, choice, *, tools=TOOLS, answer=None, prompt=None) -> LLMatcher:
         prompt = self.model.prompt if prompt is None else prompt
-        lark, schemas = self.model.format.grammar(prompt, tools, choice, bool(answer), self.spell)
+        lark, schemas = self.model.format.grammar(prompt, tools, choice, bool(answer), self.control)
         grammars = [{"lark_grammar": lark}]
         grammars += [{"name": name, "json_schema": schema | SEPARATORS} for name, schema in schemas.items()]
         if answer:
@@ -168,8 +168,8 @@ def test_a_reply_that_may_not_call_has_no_calls(vocabulary):
 
 def test_a_native_format_left_to_itself_needs_no_grammar():
     format = family("hermes").format
-    assert format.grammar("", TOOLS, "auto", False, json.dumps) is None
-    assert format.grammar("", None, "none", False, json.dumps) is None
+    assert format.grammar("", TOOLS, "auto", False, {}) is None
+    assert format.grammar("", None, "none", False, {}) is None
 
 
 def test_the_generic_format_allows_text_but_no_bad_call():
@@ -190,7 +190,7 @@ def test_reasoning_is_not_allowed_once_the_template_has_closed_it():
 @pytest.mark.parametrize(("tools", "choice"), [(TOOLS, "rain"), (None, "required")])
 def test_a_choice_of_no_offered_tool_is_refused(tools, choice):
     with pytest.raises(ValueError, match="tool_choice"):
-        family("hermes").format.grammar("", tools, choice, False, json.dumps)
+        parse_options({"tools": tools, "tool_choice": choice}, Sampling(), END)
 
 
 def test_strict_tools_leave_every_format_free_to_answer_or_to_call(vocabulary):
@@ -205,4 +205,4 @@ def test_strict_tools_leave_every_format_free_to_answer_or_to_call(vocabulary):
 )
 def test_a_malformed_schema_is_refused_where_a_format_takes_it_apart(name, schema):
     with pytest.raises(InvalidConstraint, match="not a valid schema: Expected"):
-        family(name).format.grammar("", [tool("f", x=schema)], "required", False, json.dumps)
+        family(name).format.grammar("", [tool("f", x=schema)], "required", False, {})

@@ -195,7 +195,7 @@ def test_a_grammar_that_repeats_a_large_schema_for_each_parameter_is_refused():
     }
     offered = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     with pytest.raises(InvalidConstraint, match="grammar is larger than the limit"):
-        family("qwen-xml").format.grammar("", offered, "required", False, repr)
+        family("qwen-xml").format.grammar("", offered, "required", False, {})
 
 
 def test_large_constraints_are_not_kept():

@@ -160,6 +160,8 @@ def test_templates_have_what_transformers_gives_them():
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% if %}", "malformed at line 1"),
+        ("{% break %}", "malformed: 'break' outside loop"),
+        pytest.param("{{" + "(" * 500 + "1" + ")" * 500 + "}}", "malformed: maximum recursion", id="deep"),
     ],
 )
 async def test_a_template_that_fails_or_leaves_its_sandbox_fails_only_chat(dense, source, message):

@@ -235,7 +235,7 @@ def test_a_bad_grammar_is_refused_with_its_cause(grammar, named):
 def test_an_outer_grammar_offers_its_parts_by_name(walker):
     grammar = compose(
         'start: "<think></think>" (@answer | @call)',
-        parse_constraint({"json_schema": {"const": {"a": 1}}}),
+        parse_constraint({"json_schema": {"const": {"a": 1}}}).answer,
         json_grammar("call", {"const": {"b": 2}}),
     )
     check(grammar)

@@ -11,7 +11,7 @@ import pytest
 
 from llama_actors.chat import tools as functions
 from llama_actors.chat.tools import parse_tools
-from llama_actors.errors import ToolError
+from llama_actors.errors import InvalidConstraint, ToolError
 from llama_actors.messages import Message, ToolCall
 
 pytestmark = pytest.mark.anyio
@@ -132,6 +132,12 @@ def generator():
         ([{"type": "web_search"}], ValueError, "web_search"),
         ([{"name": "f", "input_schema": {}}], ValueError, "input_schema"),
         ([{"name": "f", "parameters": {"type": "string"}}], ValueError, "object"),
+        (
+            [{"name": "f", "parameters": {"properties": {1: {}}}}],
+            InvalidConstraint,
+            "key that is not a string",
+        ),
+        ([{"name": "f", "parameters": {"maxProperties": 10**400}}], InvalidConstraint, "too large"),
     ],
 )
 def test_bad_tools_are_refused_with_the_cause(tools, error, cause):

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from llama_actors.constraints.constraint import ConstraintOptions, compose
+from llama_actors.constraints.constraint import ConstraintOptions
 from llama_actors.engine.grammar import GrammarCompiler
 from llama_actors.llama.weights import load_vocabulary
 
@@ -31,7 +31,7 @@ class Walker:
         return self.vocabulary.tokenize(text, special=False)
 
     def matcher(self, **options):
-        return self.compiler.compile(compose("start: @answer", parse_constraint(options)))
+        return self.compiler.compile(parse_constraint(options).grammar)
 
     def walk(self, matcher, seed, limit=600):
         """The text of a walk that leans towards closing what is open, or None if it does not end."""

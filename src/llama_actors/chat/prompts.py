@@ -1,20 +1,22 @@
-"""Makes prompts, in worker threads."""
+"""Makes each round's prompt, and the grammar and parser for its reply, in worker threads."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llama_actors.actors.tasks import ThreadLimit, in_thread
-from llama_actors.chat.shaping import PLAIN, Expectation, Shaping, expect
+from llama_actors.chat.tools import Toolbox
+from llama_actors.constraints.constraint import Constraint, check, compose, json_grammar
 from llama_actors.errors import ContextOverflow
 from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.messages import MOST_CHARACTERS, Message, as_dict, check_size, size_of
 
 if TYPE_CHECKING:
     from llama_actors.chat.formats.format import Format
+    from llama_actors.chat.formats.reader import Parser
     from llama_actors.chat.template import ChatTemplate
 
 _LONG_CHARACTERS = 1 << 16
@@ -30,6 +32,49 @@ class Prompt:
     """Where a later prompt is likely to part from this one."""
     tail: str | None = None
     """The end of a chat's text, still masked, which shows whether the template opened a reasoning block."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shaping:
+    """What a request asks of its reply's shape."""
+
+    build_constraint: Callable[[], Constraint] | None = None
+    toolbox: Toolbox | None = None
+    tool_choice: str = "auto"
+    max_tool_rounds: int = 8
+    """How many more times tools may be run."""
+    thinking: bool | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def schemas(self) -> list[dict[str, Any]] | None:
+        return self.toolbox.schemas if self.toolbox else None
+
+    @property
+    def needs_template(self) -> bool:
+        return bool(self.toolbox or self.variables) or self.thinking is not None
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    def after_tools(self) -> "Shaping":
+        """A forced call is made once. When the rounds are spent, the model has to answer."""
+        left = self.max_tool_rounds - 1
+        return replace(self, tool_choice="auto" if left else "none", max_tool_rounds=left)
+
+
+PLAIN = Shaping()
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    """How one round's output is constrained and read. `markers` are control tokens that `parser` must see."""
+
+    constraint: Constraint | None = None
+    grammar: str | None = None
+    parser: "Parser | None" = None
+    markers: tuple[int, ...] = ()
 
 
 class Prompts:
@@ -67,11 +112,10 @@ class Prompts:
 
     async def expect(self, prompt: Prompt, shaping: Shaping) -> Expectation:
         """How to constrain the reply to this prompt, and how to read it."""
-        work = partial(
-            expect, shaping, None if prompt.tail is None else (self.format, prompt.tail), self.tokenizer
-        )
+        if not (shaping.build_constraint or shaping.toolbox):
+            return self._expect(prompt, shaping)
         # A grammar can take seconds to check, so it stays out of the prompts' queues.
-        return work() if shaping.is_free else await in_thread(work, self.grammar_threads)
+        return await in_thread(partial(self._expect, prompt, shaping), self.grammar_threads)
 
     async def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         encode, mask = self.tokenizer.encode, self.tokenizer.mask
@@ -122,6 +166,21 @@ class Prompts:
         ]
         boundaries = (turn_ends[0], turn_ends[-1]) if turn_ends else (len(tokens) - 1,)
         return Prompt(tokens, boundaries, text[-_TAIL_CHARACTERS:])
+
+    def _expect(self, prompt: Prompt, shaping: Shaping) -> Expectation:
+        constraint = shaping.build_constraint() if shaping.build_constraint else None
+        if prompt.tail is None:
+            return Expectation(constraint, constraint.grammar if constraint else None)
+        tools, choice, control_ids = shaping.schemas, shaping.tool_choice, self.tokenizer.control_ids
+        grammar = None
+        if rules := self.format.grammar(prompt.tail, tools, choice, bool(constraint), control_ids):
+            lark, schemas = rules
+            parts = [json_grammar(name, schema) for name, schema in schemas.items()]
+            grammar = compose(lark, *parts, *([constraint.answer] if constraint else []))
+            check(grammar)
+        parser = self.format.parser(prompt.tail, None if choice == "none" else tools, bool(constraint))
+        markers = tuple(control_ids[marker] for marker in self.format.markers if marker in control_ids)
+        return Expectation(constraint, grammar, parser, markers)
 
     def _encode(self, masked: str) -> list[int]:
         def give_up_if_hopeless(tokens: int) -> None:

@@ -35,6 +35,8 @@ class ChatTemplate:
             raise ValueError(
                 f"the chat template is malformed at line {error.lineno}: {error.message}"
             ) from None
+        except (SyntaxError, RecursionError) as error:  # Jinja2 leaves some faults for Python to find.
+            raise ValueError(f"the chat template is malformed: {error}") from None
 
     def render(self, **variables: Any) -> str:
         try:

@@ -1,23 +1,23 @@
 """The tools of a request: their schemas for the model, and the running of the calls that it makes."""
 
-import dataclasses
 import inspect
-import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from dataclasses import field, make_dataclass
+from functools import partial
 from inspect import Parameter
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias, get_type_hints
+from typing import Any, TypeAlias, get_type_hints
 
 import msgspec
 from anyio.lowlevel import checkpoint
 
 from llama_actors.actors.tasks import in_thread, open_bare_task_group
-from llama_actors.constraints.schemas import MAX_SIZE, plain_copy
-from llama_actors.constraints.shapes import Shape, cached_if_hashable, shape_of
+from llama_actors.constraints.schemas import plain_copy
+from llama_actors.constraints.shapes import Shape, cached, shape_of
 from llama_actors.errors import InvalidConstraint, ToolError
 from llama_actors.messages import Message, ToolCall, check_size
 from llama_actors.validation import converted
@@ -27,12 +27,6 @@ Tool: TypeAlias = Callable[..., Any] | Mapping[str, Any]
 MAX_TOOLS = 512
 # Reply formats write names bare, between their own punctuation.
 _NAME = re.compile(r"[\w.-]{1,128}")
-
-
-class _Argument(NamedTuple):
-    name: str
-    kind: Any
-    required: bool
 
 
 class Function:
@@ -78,7 +72,8 @@ class Function:
             message = f"the tool {self.name!r} returned what cannot be written as JSON: {error}"
             raise TypeError(message) from None
 
-    def _argument(self, parameter: Parameter, namespace: dict[str, Any]) -> _Argument:
+    def _argument(self, parameter: Parameter, namespace: dict[str, Any]) -> tuple[str, Any, bool]:
+        """Its name, its type, and whether it is required."""
         if parameter.kind is Parameter.VAR_POSITIONAL:
             raise TypeError(
                 f"the tool {self.name!r} takes *{parameter.name}, and a model can only name its arguments"
@@ -91,19 +86,19 @@ class Function:
         except NameError as error:
             message = f"the type of {parameter.name!r} in the tool {self.name!r} is unknown: {error}"
             raise TypeError(message) from None
-        return _Argument(parameter.name, kind, required=parameter.default is Parameter.empty)
+        return parameter.name, kind, parameter.default is Parameter.empty
 
     def _describe(self, docstring: str) -> dict[str, Any]:
         summary, notes = _read_docstring(docstring)
         schema = plain_copy(self._shape.schema)
         schema.pop("title", None)
-        for argument, field in schema["properties"].items():
-            field.pop("title", None)
-            if argument in notes:
-                field.setdefault("description", notes[argument])
-            if (default := self._parameters[argument].default) is not Parameter.empty:
+        for name, argument in schema["properties"].items():
+            argument.pop("title", None)
+            if name in notes:
+                argument.setdefault("description", notes[name])
+            if (default := self._parameters[name].default) is not Parameter.empty:
                 with suppress(TypeError):
-                    field["default"] = msgspec.json.decode(_as_json(default))
+                    argument["default"] = msgspec.json.decode(_as_json(default))
         return {"name": self.name, "description": summary, "parameters": schema}
 
     def _bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
@@ -134,7 +129,7 @@ class Function:
 class Toolbox:
     def __init__(self, schemas: list[dict[str, Any]], functions: Mapping[str, Function]) -> None:
         self.schemas = schemas
-        """In OpenAI's nested shape."""
+        """In OpenAI's nested shape, with a description and parameters, since templates count on both."""
         self.runs = bool(functions)
         """Functions were given, rather than schemas."""
         self._functions = functions
@@ -189,18 +184,16 @@ def parse_tools(tools: Iterable[Tool]) -> Toolbox:
             "tools must be all functions, which are run, or all schemas, whose calls are returned"
         )
 
-    descriptions: dict[str, dict[str, Any]] = {}
-    for description in described or [function.description for function in functions]:
-        name = description["name"]
+    descriptions = described or [function.description for function in functions]
+    for name, count in Counter(description["name"] for description in descriptions).items():
         if not _NAME.fullmatch(name):
             raise ValueError(
                 f"a tool's name takes 1 to 128 letters, digits, '_', '-' or '.', unlike {name!r}"
             )
-        if name in descriptions:
+        if count > 1:
             raise ValueError(f"two tools are called {name!r}")
-        descriptions[name] = description
     return Toolbox(
-        [{"type": "function", "function": description} for description in descriptions.values()],
+        [{"type": "function", "function": description} for description in descriptions],
         {function.name: function for function in functions},
     )
 
@@ -217,7 +210,7 @@ def _from_dict(where: str, tool: object) -> dict[str, Any]:
         raise TypeError(f"{where} must be a function or a schema, not {type(tool).__name__}")
     if tool.get("type", "function") != "function":
         raise ValueError(f"{where} has type {tool['type']!r}, and only 'function' is supported")
-    fields = _quick_copy(tool.get("function", tool))
+    fields = plain_copy(tool.get("function", tool))
     given: _Described = converted(where, fields, _Described)
     misplaced = fields.keys() & {"input_schema", "inputSchema", "properties"}
     if misplaced and given.parameters is None:
@@ -232,20 +225,12 @@ def _from_dict(where: str, tool: object) -> dict[str, Any]:
     } | ({"strict": True} if given.strict else {})
 
 
-def _quick_copy(schema: object) -> Any:
-    """`plain_copy` is too slow for hundreds of tools on the event loop, so it gets only the odd ones."""
-    with suppress(TypeError, ValueError):
-        if len(text := json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()) < MAX_SIZE:
-            return json.loads(text)
-    return plain_copy(schema)
-
-
 def _encodable(text: str) -> str:
     """A file name can hold lone surrogates, and the tool has already run, so it is too late to refuse."""
     return text.encode(errors="replace").decode()
 
 
-@lru_cache(MAX_TOOLS)
+@cached(MAX_TOOLS)
 def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
     """Return a function's description, and those of its arguments.
 
@@ -272,22 +257,18 @@ def _code_of(function: Any) -> Any:
     return function.__init__ if inspect.isclass(function) else type(function).__call__
 
 
-@cached_if_hashable
-def _shape_of_arguments(arguments: tuple[_Argument, ...]) -> Shape:
+@cached(MAX_TOOLS)
+def _shape_of_arguments(arguments: tuple[tuple[str, Any, bool], ...]) -> Shape:
     """That of a dataclass with a field for each, which msgspec and pydantic both understand.
 
     It takes a millisecond of the event loop's time. So it holds no defaults, and is shared by all
     functions with these arguments, even a closure that is made anew for each request.
     """
     fields = [
-        (name, kind, dataclasses.field() if required else dataclasses.field(default_factory=_left_out))
+        (name, kind, field() if required else field(default_factory=lambda: Parameter.empty))
         for name, kind, required in arguments
     ]
-    return shape_of(dataclasses.make_dataclass("Arguments", fields, kw_only=True))
-
-
-def _left_out() -> object:
-    return Parameter.empty
+    return shape_of(make_dataclass("Arguments", fields, kw_only=True))
 
 
 def _as_json(value: object) -> str:

@@ -6,49 +6,52 @@ A constraint is enforced or refused, never dropped. Building one blocks, and is 
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
 from llama_actors.actors.tasks import stop_if_abandoned
-from llama_actors.constraints.grammars import (
-    MAX_GRAMMAR_SIZE,
-    lark_string,
-    strict_lark,
-)
+from llama_actors.constraints.grammars import MAX_GRAMMAR_SIZE, lark_string, strict_lark
 from llama_actors.constraints.schemas import MAX_REGEX_SIZE, MAX_SIZE, plain_copy, strict_schema
-from llama_actors.constraints.shapes import cached_if_hashable, shape_of
+from llama_actors.constraints.shapes import cached, shape_of
 from llama_actors.errors import InvalidConstraint, InvalidOutput
 from llama_actors.validation import checked_text
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-Result = TypeVar("Result")
 Grammar: TypeAlias = dict[str, Any]
 """An entry in llguidance's list of grammars. Lark refers to it as `@name`."""
 
-_CACHE_SIZE = 64
-_LONGEST_CACHED = 1 << 15
+_CACHED_TEXTS = 64
+_CACHED_TYPES = 512
 _QUOTATION_SIZE = 200
 _SLICE_BYTES = 1024
 """The matcher holds the GIL while it reads: under a millisecond for this much."""
 
 
-@dataclass(frozen=True, slots=True)
 class Constraint:
-    grammars: list[Grammar]
-    """The first is named "answer". Requests share them, so they must not be changed."""
-    is_json: bool
-    _decode: Callable[[str], Any]
+    """Requests share one, so it must not be changed."""
+
+    def __init__(self, answer: Grammar, decode: Callable[[str], Any]) -> None:
+        self.answer = answer
+        """Its name is "answer"."""
+        self.grammar = compose("start: @answer", answer)
+        """For a reply that is the answer and nothing else."""
+        self.is_json = "json_schema" in answer
+        self._names_tokens = check(self.grammar)
+        self._decode = decode
 
     def parse(self, text: str) -> Any:
         """The value that a finished answer stands for."""
         try:
-            return self._decode(text)
+            value = self._decode(text)
+            # Control tokens leave no text behind, so text cannot be matched to a grammar that names them.
+            if not self._names_tokens and not _matches(self.grammar, text):
+                raise ValueError("it does not match the constraint")
+            return value
         except (ValueError, RecursionError) as error:
             raise InvalidOutput(f"the output {text[:_QUOTATION_SIZE]!r} is not valid: {error}") from error
 
@@ -86,28 +89,14 @@ def json_grammar(name: str, schema: Mapping[str, Any] | bool) -> Grammar:
     return {"name": name, "json_schema": strict_schema(schema)}
 
 
-def compose(lark: str, *parts: Constraint | Grammar) -> str:
+def compose(lark: str, *parts: Grammar) -> str:
     """The text that an engine compiles. `lark` is trusted: write callers' text into it with `lark_string`."""
-    grammars = [{"lark_grammar": lark}]
-    for part in parts:
-        grammars += part.grammars if isinstance(part, Constraint) else [part]
-    return json.dumps({"grammars": grammars}, ensure_ascii=False)
+    return json.dumps({"grammars": [{"lark_grammar": lark}, *parts]}, ensure_ascii=False)
 
 
-def check(grammar: str) -> None:
-    """Refuse what `compose` made, if that can be decided without a vocabulary."""
-    _checked_names_tokens(grammar)
-
-
-def _cached_if_short(function: Callable[[str], Result]) -> Callable[[str], Result]:
-    """These caches last as long as the process, so they must not fill with megabytes of callers' text."""
-    cached = lru_cache(_CACHE_SIZE)(function)
-    return lambda text: cached(text) if len(text) <= _LONGEST_CACHED else function(text)
-
-
-@_cached_if_short
-def _checked_names_tokens(grammar: str) -> bool:
-    """Refuse a bad grammar, and say whether a good one names control tokens."""
+@cached(_CACHED_TEXTS)
+def check(grammar: str) -> bool:
+    """Refuse a grammar that is bad whatever the vocabulary. Return whether it names control tokens."""
     from llguidance import LLMatcher
 
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
@@ -130,15 +119,15 @@ def _refusal(message: str) -> InvalidConstraint:
     return InvalidConstraint("\n".join(line[:_QUOTATION_SIZE] for line in lines[:12]).rstrip())
 
 
-@cached_if_hashable
+@cached(_CACHED_TYPES)
 def _from_type(kind: Any) -> Constraint:
     shape = shape_of(kind)
-    return _constraint(json_grammar("answer", shape.schema), shape.decode)
+    return Constraint(json_grammar("answer", shape.schema), shape.decode)
 
 
-@_cached_if_short
+@cached(_CACHED_TEXTS)
 def _from_schema(schema: str) -> Constraint:
-    return _constraint(json_grammar("answer", json.loads(schema)), msgspec.json.decode)
+    return Constraint(json_grammar("answer", json.loads(schema)), msgspec.json.decode)
 
 
 def _from_regex(regex: str) -> Constraint:
@@ -148,14 +137,14 @@ def _from_regex(regex: str) -> Constraint:
     return _from_lark(f"start: /{regex_to_lark(regex, 'dw') or '()'}/")
 
 
-@_cached_if_short
+@cached(_CACHED_TEXTS)
 def _from_grammar(grammar: str) -> Constraint:
     return _from_lark(strict_lark(grammar))
 
 
-@_cached_if_short
+@cached(_CACHED_TEXTS)
 def _from_lark(lark: str) -> Constraint:
-    return _constraint({"name": "answer", "lark_grammar": lark}, str)
+    return Constraint({"name": "answer", "lark_grammar": lark}, str)
 
 
 def _copied_choices(choices: object) -> list[str]:
@@ -173,20 +162,6 @@ def _from_choices(choices: list[str]) -> Constraint:
     if not literals:
         raise InvalidConstraint("choices is empty, so no output could satisfy it")
     return _from_lark(f"start: CHOICE\nCHOICE: {_limited('choices', literals, MAX_SIZE)}")
-
-
-def _constraint(answer: Grammar, decode: Callable[[str], Any]) -> Constraint:
-    grammar = compose("start: @answer", answer)
-    # Control tokens leave no text behind, so text cannot be matched against a grammar that names them.
-    names_tokens = _checked_names_tokens(grammar)
-
-    def match_and_decode(text: str) -> Any:
-        value = decode(text)
-        if not names_tokens and not _matches(grammar, text):
-            raise ValueError("it does not match the constraint")
-        return value
-
-    return Constraint([answer], "json_schema" in answer, match_and_decode)
 
 
 def _matches(grammar: str, text: str) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, wraps
+from functools import lru_cache
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints, is_typeddict
 
 import msgspec
@@ -13,9 +13,21 @@ from msgspec import inspect as types
 from llama_actors.constraints.schemas import INTEGER, MAX_SIZE, mapping_schema
 from llama_actors.errors import InvalidConstraint
 
-_CACHE_SIZE = 512
+_LONGEST_CACHED = 1 << 15
 _CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?"
 _DAY = "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_FIXED_SCHEMAS: dict[type[types.Type], dict[str, Any]] = {
+    types.AnyType: {},
+    types.RawType: {},
+    types.NoneType: {"type": "null"},
+    types.BoolType: {"type": "boolean"},
+    types.DecimalType: {"type": "string", "pattern": rf"^{INTEGER}(\.[0-9]+)?$"},
+    types.TimeDeltaType: {"type": "string", "format": "duration", "pattern": "^P([0-9]+D)?(T.*)?$"},
+    types.DateTimeType: {"type": "string", "format": "date-time"},
+    types.DateType: {"type": "string", "format": "date"},
+    types.TimeType: {"type": "string", "format": "time"},
+    types.UUIDType: {"type": "string", "format": "uuid"},
+}
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
@@ -40,19 +52,27 @@ def shape_of(kind: Any) -> Shape:
         raise InvalidConstraint(f"the type cannot be written as JSON: {error}") from None
 
 
-def cached_if_hashable(function: Callable[[Key], Result]) -> Callable[[Key], Result]:
-    """For a function of types, since `Annotated` can put anything in one."""
-    cached = lru_cache(_CACHE_SIZE)(function)
+def cached(size: int) -> Callable[[Callable[[Key], Result]], Callable[[Key], Result]]:
+    """`lru_cache`, except that an unhashable key or a long text goes straight to the function.
 
-    @wraps(function)
-    def call(key: Any) -> Result:
-        try:
-            hash(key)
-        except TypeError:
-            return function(key)
-        return cached(key)
+    `Annotated` can make a type unhashable, and a cache that lasts as long as the process must not fill with
+    megabytes of callers' text.
+    """
 
-    return call
+    def decorate(function: Callable[[Key], Result]) -> Callable[[Key], Result]:
+        remembering = lru_cache(size)(function)
+
+        def call(key: Any) -> Result:
+            try:
+                hash(key)
+            except TypeError:
+                return function(key)
+            is_long = isinstance(key, str) and len(key) > _LONGEST_CACHED
+            return function(key) if is_long else remembering(key)
+
+        return call
+
+    return decorate
 
 
 def _uses_pydantic(kind: Any, seen: set[type]) -> bool:
@@ -141,12 +161,6 @@ class _Describer:
 
 def _scalar(kind: types.Type) -> dict[str, Any]:
     match kind:
-        case types.AnyType() | types.RawType():
-            return {}
-        case types.NoneType():
-            return {"type": "null"}
-        case types.BoolType():
-            return {"type": "boolean"}
         case types.IntType() | types.FloatType():
             name = "integer" if isinstance(kind, types.IntType) else "number"
             lower = {"minimum": kind.ge, "exclusiveMinimum": kind.gt}
@@ -163,24 +177,11 @@ def _scalar(kind: types.Type) -> dict[str, Any]:
             return {"type": "string", "pattern": f"^{_DAY}T{_CLOCK}$"}
         case types.TimeType(tz=False):
             return {"type": "string", "pattern": f"^{_CLOCK}$"}
-        case types.DecimalType():
-            return {"type": "string", "pattern": rf"^{INTEGER}(\.[0-9]+)?$"}
-        case types.TimeDeltaType():
-            return {"type": "string", "format": "duration", "pattern": "^P([0-9]+D)?(T.*)?$"}
-        case types.DateTimeType():
-            return {"type": "string", "format": "date-time"}
-        case types.DateType():
-            return {"type": "string", "format": "date"}
-        case types.TimeType():
-            return {"type": "string", "format": "time"}
-        case types.UUIDType():
-            return {"type": "string", "format": "uuid"}
-    name = (
-        repr(kind.cls)
-        if isinstance(kind, types.CustomType)
-        else type(kind).__name__.removesuffix("Type").lower()
-    )
-    raise TypeError(f"{name} is not supported")
+        case types.CustomType():
+            raise TypeError(f"{kind.cls!r} is not supported")
+    if type(kind) not in _FIXED_SCHEMAS:
+        raise TypeError(f"{type(kind).__name__.removesuffix('Type').lower()} is not supported")
+    return _FIXED_SCHEMAS[type(kind)]
 
 
 def _choice(values: list[Any]) -> dict[str, Any]:

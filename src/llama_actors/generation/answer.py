@@ -11,8 +11,7 @@ from typing import Any, TypeAlias
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from llama_actors.actors.tasks import in_thread
-from llama_actors.chat.prompts import Prompt, Prompts
-from llama_actors.chat.shaping import Expectation, Shaping
+from llama_actors.chat.prompts import Expectation, Prompt, Prompts, Shaping
 from llama_actors.engine.protocol import SHARED, Output, Sample, Sampling, Submit
 from llama_actors.errors import ContextOverflow, InvalidConstraint, InvalidOutput
 from llama_actors.generation.options import Options, parse_options

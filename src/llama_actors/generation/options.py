@@ -1,5 +1,6 @@
 """The options of a request."""
 
+import json
 import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence, Sized
@@ -9,8 +10,8 @@ from typing import Annotated, Any, TypedDict
 import msgspec
 from msgspec import Meta
 
-from llama_actors.chat.shaping import Shaping, parse_shaping
-from llama_actors.chat.tools import Tool
+from llama_actors.chat.prompts import Shaping
+from llama_actors.chat.tools import Tool, parse_tools
 from llama_actors.constraints.constraint import ConstraintOptions
 from llama_actors.engine.protocol import Sampling
 from llama_actors.messages import check_size
@@ -24,7 +25,7 @@ _MOST_TOKEN_IDS = 1 << 22
 _INT32 = 2**31 - 1
 _UNCHECKED = {*ConstraintOptions.__struct_fields__, "tools"}
 """These have parsers of their own, with better messages."""
-_SHAPING = {*_UNCHECKED, "tool_choice", "max_tool_rounds", "thinking", "template_variables"}
+_RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 
 
 class RequestOptions(TypedDict, total=False):
@@ -85,42 +86,36 @@ class Options(msgspec.Struct, frozen=True):
     shaping: Shaping
 
 
-class _Decoding(msgspec.Struct):
-    """The options that need more than a check of their type, or that are not the sampler's."""
-
-    max_tokens: int | None = None
-    priority: int = 0
-    cache_scope: str = ""
-    stop: str | Sequence[str] = ()
-    logprobs: bool | int = False
-    logit_bias: Mapping[int, float] = {}
-    seed: int = msgspec.field(default_factory=lambda: secrets.randbits(64))
-
-
 def parse_options(given: Mapping[str, Any], defaults: Sampling, vocabulary_size: int) -> Options:
     """Check a request's options, and copy whatever the caller might change afterwards."""
     _check_length("stop", given.get("stop"), _MOST_STOPS)
     _check_length("logit_bias", given.get("logit_bias"), vocabulary_size)
     check_size(given.get("template_variables"))
     # `type` is not in `RequestOptions`, because each method names it to type its reply.
-    options = checked(
-        {name: given[name] for name in given.keys() - {"type"}}, RequestOptions, unchecked=_UNCHECKED
-    )
+    named = {name: value for name, value in given.items() if name != "type"}
+    options = checked(named, RequestOptions, unchecked=_UNCHECKED)
 
-    def take(names: Iterable[str]) -> dict[str, Any]:
+    def take(*names: str) -> dict[str, Any]:
         return {name: options.pop(name) for name in names if name in options}
 
-    shaping = parse_shaping(type=given.get("type"), **take(_SHAPING))
-    decoding = _Decoding(**take(_Decoding.__struct_fields__))
-    sampling = msgspec.structs.replace(
-        defaults,
-        logprobs=_alternatives(decoding.logprobs, vocabulary_size),
-        logit_bias=_biases(decoding.logit_bias, vocabulary_size),
-        seed=decoding.seed % 2**64,
-        **options,
+    toolbox = parse_tools(options.pop("tools", ()))
+    shaping = Shaping(
+        ConstraintOptions(given.get("type"), **take(*ConstraintOptions.__struct_fields__)).builder(),
+        toolbox if toolbox.schemas else None,
+        variables=_variables(options.pop("template_variables", {})),
+        **take("tool_choice", "max_tool_rounds", "thinking"),
     )
-    stop, scope = _stops(decoding.stop), checked_scope(decoding.cache_scope)
-    return Options(sampling, decoding.max_tokens, stop, decoding.priority, scope, shaping)
+    names = [tool["function"]["name"] for tool in toolbox.schemas]
+    if shaping.forces_call and not (names and shaping.tool_choice in ("required", *names)):
+        raise ValueError(f"tool_choice is {shaping.tool_choice!r}, but the tools are {names}")
+
+    max_tokens, priority = options.pop("max_tokens", None), options.pop("priority", 0)
+    stop, scope = _stops(options.pop("stop", ())), checked_scope(options.pop("cache_scope", ""))
+    # What is left is the sampler's.
+    options["logprobs"] = _alternatives(options.get("logprobs", False), vocabulary_size)
+    options["logit_bias"] = _biases(options.get("logit_bias", {}), vocabulary_size)
+    options["seed"] = options["seed"] % 2**64 if "seed" in options else secrets.randbits(64)
+    return Options(msgspec.structs.replace(defaults, **options), max_tokens, stop, priority, scope, shaping)
 
 
 def sampling_defaults(metadata: Mapping[str, str]) -> Sampling:
@@ -163,6 +158,20 @@ def _check_length(name: str, entries: object, limit: int) -> None:
     """This comes before the entries are checked, since the event loop would wait for each of them."""
     if isinstance(entries, Sized) and not isinstance(entries, str) and len(entries) > limit:
         raise ValueError(f"{name} has {len(entries):,} entries, and the limit is {limit:,}")
+
+
+def _variables(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Only JSON values, since those are all that can be masked."""
+    if not given:
+        return {}
+    if reserved := given.keys() & _RESERVED_VARIABLES:
+        raise ValueError(f"template_variables cannot set {min(reserved)!r}")
+    try:
+        text = json.dumps(dict(given), ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"template_variables must hold only JSON values: {error}") from None
+    variables: dict[str, Any] = json.loads(checked_text("template_variables", text))
+    return variables
 
 
 def _stops(given: str | Sequence[str]) -> tuple[str, ...]:

@@ -16,8 +16,7 @@ from msgspec import Meta
 
 from llama_actors.actors import Child, ChildStatus, Incarnation
 from llama_actors.actors.tasks import Signal
-from llama_actors.chat.prompts import Prompt
-from llama_actors.chat.shaping import PLAIN, Shaping
+from llama_actors.chat.prompts import PLAIN, Prompt, Shaping
 from llama_actors.engine.protocol import SHARED, ContextSettings
 from llama_actors.errors import (
     ActorCrashed,

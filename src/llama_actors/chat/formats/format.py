@@ -1,8 +1,8 @@
 """Everything about a request that depends on how its model writes reasoning and calls."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -29,16 +29,16 @@ from llama_actors.messages import Message, ToolCall, as_dict
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Format:
-    """Messages are in the shape of `as_dict`, and tools in OpenAI's. `prompt_tail` is the end of the
-    rendered prompt, still masked, which shows whether the template opened or closed the reasoning."""
+    """Messages are in the shape of `as_dict`, and tools in that of `Toolbox.schemas`. `prompt_tail` is the
+    end of the rendered prompt, still masked, which shows whether the template opened or closed reasoning."""
 
     name: str
     """That of its calls: "generic" if the template has none, and "unknown" if they cannot be read."""
     layout: Blocks | Channels
-    thinking: dict[bool, dict[str, bool]] = field(default_factory=lambda: {False: {}})
+    thinking: dict[bool, dict[str, bool]]
     """The template's variables for each setting that it can honour."""
-    reasoning_key: str = "reasoning_content"
-    has_system: bool = True
+    reasoning_key: str
+    has_system: bool
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -54,7 +54,11 @@ class Format:
                 f"this model's chat template cannot switch thinking {'on' if thinking else 'off'}; "
                 "leave out thinking=..."
             )
-        tools = self._completed(tools)
+        if tools and self.name == "unknown":
+            raise ValueError(
+                "this model's chat template writes tool calls in a format that is not supported; those of "
+                "Hermes, Qwen, Llama 3, Mistral, Gemma 4 and gpt-oss are, and so is a template with no tools"
+            )
         messages = history.linked(messages)
         if self.name == "generic":
             messages = history.as_plain_text(messages)
@@ -67,7 +71,7 @@ class Format:
 
     def parser(self, prompt_tail: str, tools: list[dict[str, Any]] | None, answer: bool = False) -> Parser:
         """`answer` says that the answer is constrained, so that no call can begin inside it."""
-        expected = Expected(prompt_tail, self._parameters(tools), "constrained" if answer else "free")
+        expected = Expected(prompt_tail, _parameters(tools), "constrained" if answer else "free")
         return Parser(partial(self.layout.read, expected))
 
     def grammar(
@@ -76,48 +80,29 @@ class Format:
         tools: list[dict[str, Any]] | None,
         tool_choice: str,
         answer: bool,
-        spell: Callable[[str], str],
+        control_ids: Mapping[str, int],
     ) -> tuple[str, dict[str, Schema]] | None:
         """Lark for the whole reply and the schemas that it names, or None if any reply will do.
 
-        `answer` says that a sub-grammar `@answer` exists. `spell` gives the Lark for one marker.
+        `answer` says that a sub-grammar `@answer` exists.
         """
-        offered = {name: _closed(parameters) for name, parameters in self._parameters(tools).items()}
+        offered = {name: _closed(parameters) for name, parameters in _parameters(tools).items()}
         strict = self.name == "generic" or any(tool["function"].get("strict") for tool in tools or ())
         kind: Literal["free", "constrained"] = "constrained" if answer else "free"
         if tool_choice in ("auto", "none"):
             if not answer and (not offered or (tool_choice == "auto" and not strict)):
                 return None
             expected = Expected(prompt_tail, offered if tool_choice == "auto" else {}, kind, MOST_CALLS)
-        elif tool_choice == "required" and offered:
+        elif tool_choice == "required":
             expected = Expected(prompt_tail, offered, "none", MOST_CALLS)
-        elif tool_choice in offered:
-            expected = Expected(prompt_tail, {tool_choice: offered[tool_choice]}, "none")
         else:
-            raise ValueError(f"tool_choice is {tool_choice!r}, but the tools are {list(offered)}")
-        lark = Lark(self.markers, spell)
+            expected = Expected(prompt_tail, {tool_choice: offered[tool_choice]}, "none")
+        lark = Lark(self.markers, control_ids)
         return lark.source(self.layout.rule(expected, lark)), lark.schemas
 
-    def _parameters(self, tools: list[dict[str, Any]] | None) -> Tools:
-        functions = (tool["function"] for tool in self._completed(tools))
-        return {function["name"]: {"type": "object"} | function["parameters"] for function in functions}
 
-    def _completed(self, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
-        if tools and self.name == "unknown":
-            raise ValueError(
-                "this model's chat template writes tool calls in a format that is not supported; those of "
-                "Hermes, Qwen, Llama 3, Mistral, Gemma 4 and gpt-oss are, and so is a template with no tools"
-            )
-        return [tool | {"function": _with_every_field(tool["function"])} for tool in tools or ()]
-
-
-def _with_every_field(function: dict[str, Any]) -> dict[str, Any]:
-    """Templates count on the two that OpenAI's shape leaves optional."""
-    nothing = {"type": "object", "properties": {}, "additionalProperties": False}
-    return function | {
-        "description": function.get("description") or "",
-        "parameters": function.get("parameters") or nothing,
-    }
+def _parameters(tools: list[dict[str, Any]] | None) -> Tools:
+    return {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools or ()}
 
 
 def _closed(parameters: Schema) -> Schema:
@@ -179,9 +164,11 @@ def choose_format(source: str | None) -> Format:
     Many templates share markers and differ in what they put between them. So a format is chosen only
     if it reads back a call that the template wrote.
     """
-    if source is None:
-        return Format(name=Generic.name, layout=Blocks(calls=Generic()))
-    trial = _Trial(source)
+    source = source or ""
+    try:
+        render = partial(_render_trial, ChatTemplate(source))
+    except ValueError:
+        return choose_format(None)
     has_channels = all(marker in source for marker in ("<|start|>", "<|channel|>", "<|message|>"))
     thoughts = next((thoughts for thoughts in _THOUGHTS if thoughts.end in source), None)
     says_thinking = "thinking" in source and "reasoning_content" not in source
@@ -189,13 +176,15 @@ def choose_format(source: str | None) -> Format:
     unknown = Format(
         name="unknown",
         layout=Channels() if has_channels else Blocks(thoughts),
-        thinking=trial.switch() or ({True: {}} if has_channels else _fixed_thinking(source, thoughts, trial)),
+        thinking=_thinking(source, render, thoughts, has_channels=has_channels),
         reasoning_key="thinking" if says_thinking else "reasoning_content",
-        has_system=instruction["content"] in trial.render(messages=[instruction, _QUESTION]),
+        has_system=instruction["content"] in render(messages=[instruction, _QUESTION]),
     )
+    with_tool = render(tools=[_TOOL])
+    ignores_tools = _CALL.name not in with_tool if with_tool else "tools" not in source
     if has_channels:
         candidates = [(Channels.opener, replace(unknown, name=Channels.name))]
-    elif trial.ignores_tools():
+    elif ignores_tools:
         return replace(unknown, name=Generic.name, layout=Blocks(thoughts, Generic()))
     else:
         candidates = [
@@ -203,47 +192,37 @@ def choose_format(source: str | None) -> Format:
             for hint, calls in _CALLS
             if hint in source
         ]
-    return next((format for opener, format in candidates if trial.reads_back(format, opener)), unknown)
+    return next((format for opener, format in candidates if _reads_back(format, opener, render)), unknown)
 
 
-class _Trial:
-    def __init__(self, source: str) -> None:
-        self._source = source
-        try:
-            self._template: ChatTemplate | None = ChatTemplate(source)
-        except ValueError:
-            self._template = None
-
-    def render(self, **variables: Any) -> str:
-        """Empty if the template fails. A real request will meet that error, and report it."""
-        usual = {"messages": [_QUESTION], "add_generation_prompt": True, "bos_token": "", "eos_token": ""}
-        try:
-            return self._template.render(**usual | variables) if self._template else ""
-        except ValueError:
-            return ""
-
-    def switch(self) -> dict[bool, dict[str, bool]] | None:
-        for name in _SWITCHES:
-            if name in self._source and self.render(**{name: True}) != self.render(**{name: False}):
-                return {True: {name: True}, False: {name: False}}
-        return None
-
-    def ignores_tools(self) -> bool:
-        prompt = self.render(tools=[_TOOL])
-        return _CALL.name not in prompt if prompt else "tools" not in self._source
-
-    def reads_back(self, format: Format, opener: str) -> bool:
-        # Instructions before the question show the markers too.
-        turns = self.render(**format.prepare(_ROUND, [_TOOL], None)).rpartition(_QUESTION["content"])[2]
-        parser = format.parser("", [_TOOL])
-        parts = parser.feed("".join(turns.partition(opener)[1:])) + parser.finish()
-        return bool(parts) and isinstance(parts[0], ToolCall) and replace(parts[0], id=_CALL.id) == _CALL
+def _render_trial(template: ChatTemplate, **variables: Any) -> str:
+    """Empty if the template fails. A real request will meet that error, and report it."""
+    usual = {"messages": [_QUESTION], "add_generation_prompt": True, "bos_token": "", "eos_token": ""}
+    try:
+        return template.render(**usual | variables)
+    except ValueError:
+        return ""
 
 
-def _fixed_thinking(source: str, thoughts: Thoughts | None, trial: _Trial) -> dict[bool, dict[str, bool]]:
-    """Without a switch, only what the model does anyway can be asked for, and only if that is known."""
+def _reads_back(format: Format, opener: str, render: Callable[..., str]) -> bool:
+    # Instructions before the question show the markers too.
+    turns = render(**format.prepare(_ROUND, [_TOOL], None)).rpartition(_QUESTION["content"])[2]
+    parser = format.parser("", [_TOOL])
+    parts = parser.feed("".join(turns.partition(opener)[1:])) + parser.finish()
+    return bool(parts) and isinstance(parts[0], ToolCall) and replace(parts[0], id=_CALL.id) == _CALL
+
+
+def _thinking(
+    source: str, render: Callable[..., str], thoughts: Thoughts | None, *, has_channels: bool
+) -> dict[bool, dict[str, bool]]:
+    for name in _SWITCHES:
+        if name in source and render(**{name: True}) != render(**{name: False}):
+            return {True: {name: True}, False: {name: False}}
+    # Without a switch, only what the model does anyway can be asked for, and only if that is known.
+    if has_channels:
+        return {True: {}}
     if thoughts is None:
         return {} if _ANY_THINKING_MARKER.search(source) else {False: {}}
-    if thoughts.state(trial.render()) == "closed":
+    if thoughts.state(render()) == "closed":
         return {False: {}}
     return {True: {}} if thoughts.start in source else {}

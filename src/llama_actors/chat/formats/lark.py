@@ -5,7 +5,7 @@ holds where the marker is a control token too: a model can spell one out, and a 
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llama_actors.constraints.grammars import lark_string
@@ -39,10 +39,10 @@ def free_text(
 class Lark:
     """Each method returns an expression to use in a rule, and keeps the definitions that it needs."""
 
-    def __init__(self, markers: tuple[str, ...], spell: Callable[[str], str]) -> None:
+    def __init__(self, markers: tuple[str, ...], control_ids: Mapping[str, int]) -> None:
         self.schemas: dict[str, dict[str, Any]] = {}
         self._schema_size = 0
-        self._spellings = {marker: spell(marker) for marker in markers}
+        self._tokens = {marker: f"<[{control_ids[marker]}]>" for marker in markers if marker in control_ids}
         self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
         self._rules: dict[str, str] = {}
         self._terminals: dict[str, str] = {}
@@ -50,7 +50,7 @@ class Lark:
     def text(self, text: str) -> str:
         """Fixed text, with each marker in it as this vocabulary has it."""
         pieces = filter(None, self._markers.split(text))
-        return " ".join(self._spellings.get(piece) or literal(piece) for piece in pieces)
+        return " ".join(self._tokens.get(piece) or literal(piece) for piece in pieces)
 
     def terminal(self, definition: str) -> str:
         return self._terminals.setdefault(definition, f"TEXT_{len(self._terminals)}")
