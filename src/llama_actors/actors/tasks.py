@@ -1,5 +1,6 @@
 """Small pieces of task plumbing that behave the same on asyncio and trio."""
 
+import asyncio
 import os
 import sys
 import threading
@@ -10,28 +11,44 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import anyio
 from anyio.abc import TaskGroup
+from anyio.lowlevel import current_token
 
 Parameters = ParamSpec("Parameters")
 Value = TypeVar("Value")
 
 
 class Signal:
-    """Tells waiters to look again at some state. It holds nothing while nobody waits."""
+    """Tells waiters to look again at some state.
 
-    __slots__ = ("_event",)
+    Every waiting request and every token goes through one. So on asyncio a waiter has a bare future, which
+    is faster than anyio's event, and over a kilobyte smaller.
+    """
+
+    __slots__ = ("_event", "_futures")
 
     def __init__(self) -> None:
         self._event: anyio.Event | None = None
+        self._futures: list[asyncio.Future[None]] = []
 
     def notify(self) -> None:
-        if self._event is not None:
+        if self._event:
             self._event.set()
             self._event = None
+        for future in self._futures:
+            if not future.cancelled():
+                future.set_result(None)
+        self._futures.clear()
 
     async def wait(self) -> None:
-        if self._event is None:
-            self._event = anyio.Event()
-        await self._event.wait()
+        if not isinstance(loop := current_token().native_token, asyncio.AbstractEventLoop):
+            self._event = self._event or anyio.Event()
+            return await self._event.wait()
+        self._futures.append(future := loop.create_future())
+        try:
+            await future
+        finally:
+            if future.cancelled() and future in self._futures:
+                self._futures.remove(future)
 
 
 class _Unwatched:
@@ -166,8 +183,10 @@ def callback_scheduler() -> Callable[[Callable[[], object]], None]:
 
     anyio's own `from_thread` waits for the loop, so the garbage collector could not use it.
     """
-    loop: Any = anyio.lowlevel.current_token().native_token
-    schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon  # asyncio's, or trio's.
+    loop: Any = current_token().native_token
+    schedule = (
+        loop.call_soon_threadsafe if isinstance(loop, asyncio.AbstractEventLoop) else loop.run_sync_soon
+    )
 
     def call_soon(function: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # The loop has closed.

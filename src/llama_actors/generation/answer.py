@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -49,26 +48,25 @@ class Responder:
     ) -> None:
         """Add rounds to `request.rounds` until one needs no tool run. No slot is held between them."""
         shaping, added = options.shaping, list[Message]()
-        with request.in_queue() if engine == SHARED else nullcontext():
-            while True:
-                prompt = await make_prompt(added, shaping)
-                expectation = await self.prompts.expect(prompt, shaping)
-                round_ = Round(
-                    prompt, expectation, options, self.prompts.context_size, self.prompts.tokenizer
-                )
-                reply = await self._decode(request, round_, Ticket(engine, session))
+        if engine == SHARED:
+            request.join_queue()
+        while True:
+            prompt = await make_prompt(added, shaping)
+            expectation = await self.prompts.expect(prompt, shaping)
+            round_ = Round(prompt, expectation, options, self.prompts.context_size, self.prompts.tokenizer)
+            reply = await self._decode(request, round_, Ticket(engine, session))
 
-                if not (reply.tool_calls and shaping.toolbox and shaping.toolbox.runs):
-                    if not reply.tool_calls and (expectation.constraint or shaping.forces_call):
-                        value = await self._value(reply, expectation, shaping, options)
-                        request.rounds[-1] = replace(reply, value=value)
-                    return
+            if not (reply.tool_calls and shaping.toolbox and shaping.toolbox.runs):
+                if not reply.tool_calls and (expectation.constraint or shaping.forces_call):
+                    value = await self._value(reply, expectation, shaping, options)
+                    request.rounds[-1] = replace(reply, value=value)
+                return
 
-                with request.out_of_queue():
-                    results = await request.run_when_awaited(partial(shaping.toolbox.run, reply.tool_calls))
-                request.rounds[-1] = replace(reply, messages=(*reply.messages, *results))
-                added += request.rounds[-1].messages
-                shaping = shaping.after_tools()
+            with request.out_of_queue():
+                results = await request.run_when_awaited(partial(shaping.toolbox.run, reply.tool_calls))
+            request.rounds[-1] = replace(reply, messages=(*reply.messages, *results))
+            added += request.rounds[-1].messages
+            shaping = shaping.after_tools()
 
     async def _decode(self, request: Request, round_: "Round", ticket: Ticket) -> Reply:
         """Generate one round, across crashes and moves. However it ends, it joins `request.rounds`."""

@@ -4,7 +4,6 @@ The caller's part is all synchronous, because `Task.cancel()` cuts through any s
 Nothing of the application's can reach the request's own task, so the shields there hold.
 """
 
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -38,19 +37,13 @@ class RequestGroup:
         self.live: set[Request] = set()
         self.queue: set[Request] = set()
         """Those that hold a slot or wait for one, or whose prompt is being made."""
-        self._slots = slots
-        self._max_queue = max_queue
+        self.slots = slots
+        self.max_queue = max_queue
 
     async def run(self, work: Work[Result]) -> Result:
         await checkpoint_if_cancelled()
         result: Result = await Request(self, work).result()
         return result
-
-    def check_room(self) -> None:
-        if self._max_queue is not None and len(self.queue) >= self._slots + self._max_queue:
-            raise Overloaded(
-                f"all {self._slots} slots are taken and the queue is full (max_queue={self._max_queue})"
-            )
 
     def stop(self, reason: ActorStopped) -> None:
         for request in self.live:
@@ -104,19 +97,20 @@ class Request:
                 yield
         finally:
             self._scope = None
+            self._group.queue.discard(self)
         if self._interruption:
             raise self._interruption
 
-    @contextmanager
-    def in_queue(self) -> Iterator[None]:
-        """Hold a place in the model's queue, or raise `Overloaded`."""
-        if not self.cancelled:
-            self._group.check_room()
-            self._group.queue.add(self)
-        try:
-            yield
-        finally:
-            self._group.queue.discard(self)
+    def join_queue(self) -> None:
+        """Take a place in the model's queue for the rest of the cancellable block, or raise `Overloaded`."""
+        group = self._group
+        if self.cancelled:
+            return
+        if group.max_queue is not None and len(group.queue) >= group.slots + group.max_queue:
+            raise Overloaded(
+                f"all {group.slots} slots are taken and the queue is full (max_queue={group.max_queue})"
+            )
+        group.queue.add(self)
 
     @contextmanager
     def out_of_queue(self) -> Iterator[None]:
@@ -137,7 +131,7 @@ class Request:
     def emit(self, parts: Sequence[Part]) -> None:
         """It never waits for a slow reader. The context's size bounds what can pile up."""
         if parts and self.reader:
-            self.reader.unread += parts
+            self.reader.events += parts
             self.changed.notify()
 
     async def run_when_awaited(self, tools: Callable[[], Awaitable[Result]]) -> Result:
@@ -146,7 +140,7 @@ class Request:
             return await tools()
         reader.waits_for_tools = True
         try:
-            while reader.unread or not reader.is_waiting:
+            while reader.is_behind or not reader.is_waiting:
                 await self.changed.wait()
             await checkpoint_if_cancelled()
             return await tools()
@@ -200,13 +194,17 @@ class Reader:
     """How far the caller has come in a stream."""
 
     def __init__(self) -> None:
-        self.unread: deque[Part] = deque()
-        self.read: list[Part] = []
+        self.events: list[Part] = []
+        self.position = 0
         self.is_waiting = self.waits_for_tools = False
         self.stops_at_cancel = False
         """Whether a cancel also drops the events that were not read yet."""
         self.task: object = None
         """The coroutine of the task that reads. It is followed only for a turn that has tools to run."""
+
+    @property
+    def is_behind(self) -> bool:
+        return self.position < len(self.events)
 
 
 class Stream:
@@ -224,11 +222,12 @@ class Stream:
     """
 
     def __init__(self, start: Callable[[Reader], Request], *, enters_when_accepted: bool) -> None:
-        self._start = start
+        self._start: Callable[[Reader], Request] | None = start
         self._enters_when_accepted = enters_when_accepted
         self._reader = Reader()
         self._request: Request | None = None
         self._cancelled = self._finished = False
+        self._reads_in_a_row = 0
 
     def cancel(self) -> None:
         """Stop generating, from any task. `Done` still follows, with the text so far.
@@ -252,9 +251,10 @@ class Stream:
             await _acceptance(self._request)
 
     async def __aenter__(self) -> Self:
-        if not (self._request or self._finished):
+        if start := self._start:
+            self._start = None
             try:
-                self._request = self._start(self._reader)
+                self._request = start(self._reader)
                 if self._cancelled:
                     self._request.cancel()
                 if self._enters_when_accepted:
@@ -272,20 +272,19 @@ class Stream:
         return self
 
     async def __anext__(self) -> Event:
-        if not self._request:
+        if self._start:
             await self.__aenter__()
         request, reader = self._request, self._reader
         if reader.task is not None:
             reader.task = anyio.get_current_task().coro
-        if reader.unread or (request and request.ended):
+        if reader.is_behind or (request and request.ended):
             # On a busy loop, yielding for every event would leave a reader ever further behind.
-            await (checkpoint_if_cancelled() if len(reader.read) % _EVENTS_PER_YIELD else checkpoint())
+            self._reads_in_a_row += 1
+            await (checkpoint_if_cancelled() if self._reads_in_a_row % _EVENTS_PER_YIELD else checkpoint())
         while request and not self._finished:
-            if reader.stops_at_cancel and request.cancelled:
-                reader.unread.clear()
-            if reader.unread:
-                reader.read.append(reader.unread[0])
-                return reader.unread.popleft()
+            if reader.is_behind and not (reader.stops_at_cancel and request.cancelled):
+                reader.position += 1
+                return reader.events[reader.position - 1]
             if request.ended:
                 self._finished = True
                 return Done(await request.result())
@@ -294,7 +293,7 @@ class Stream:
 
     async def _wait(self, request: Request) -> None:
         reader = self._reader
-        reader.is_waiting = True
+        reader.is_waiting, self._reads_in_a_row = True, 0
         if reader.waits_for_tools:
             request.changed.notify()
         try:

@@ -54,7 +54,7 @@ class Ticket(Work):
         self.session = session
         self.replica: ModelReplica | None = None
         self.is_submitted = False
-        self.outputs: deque[Output] = deque()
+        self.outputs: list[Output] = []
         self.error: LlamaError | None = None
         self.changed = Signal()
         self.steps = 0
@@ -77,7 +77,7 @@ class Ticket(Work):
             if not self.is_submitted:
                 raise self.error or StopAsyncIteration()
             await self.changed.wait()
-        return self.outputs.popleft()
+        return self.outputs.pop(0)
 
 
 class ModelReplica(Replica[Ticket]):

@@ -448,7 +448,7 @@ def _with_context(messages: list[Message], context: object) -> list[Message]:
 
 def _as_far_as_read(request: Request) -> Reply:
     """A cancelled turn's reply. A call with no result is left out, since a history must not end on one."""
-    read = request.reader.read if request.reader else []
+    read = reader.events[: reader.position] if (reader := request.reader) else []
     answered = [reply for reply in request.rounds if reply.messages[-1].role == "tool"]
     text, reasoning = text_of(Text, read), text_of(Reasoning, read)
     last = Message(
