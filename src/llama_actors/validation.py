@@ -17,7 +17,9 @@ def checked(options: Mapping[str, Any], schema: Any, *, unchecked: Collection[st
     """Return the options that are not `None`, each converted to its type in the TypedDict `schema`."""
     types = _types(schema)
     if unknown := [name for name in options if name not in types]:
-        raise TypeError(f"there is no option called {unknown[0]!r}{_suggestion(unknown[0], types)}")
+        guesses = difflib.get_close_matches(unknown[0], types, n=1)
+        suggestion = f"; did you mean {guesses[0]!r}?" if guesses else ""
+        raise TypeError(f"there is no option called {unknown[0]!r}{suggestion}")
     return {
         name: value if name in unchecked else converted(name, value, types[name])
         for name, value in options.items()
@@ -71,11 +73,6 @@ def _unconstrained(kind: Any) -> Any:
         fields = [(each.name, _unconstrained(each.type), None) for each in msgspec.structs.fields(kind)]
         return msgspec.defstruct(kind.__name__, fields, bases=(kind,))
     return kind
-
-
-def _suggestion(name: str, known: Collection[str]) -> str:
-    guesses = difflib.get_close_matches(name, known, n=1)
-    return f"; did you mean {guesses[0]!r}?" if guesses else ""
 
 
 @cache

@@ -151,17 +151,16 @@ async def in_thread(work: Callable[[], Value], limit: ThreadLimit | None = None)
     limit, abandoned = limit or ThreadLimit(1), threading.Event()
 
     def run() -> Value:
+        while not limit.running.acquire(timeout=0.02):
+            if abandoned.is_set():
+                raise _Abandoned
         _this_thread.abandoned = abandoned
         try:
-            while not limit.running.acquire(timeout=0.02):
-                stop_if_abandoned()
-            try:
-                stop_if_abandoned()
-                return work()
-            finally:
-                limit.running.release()
+            stop_if_abandoned()
+            return work()
         finally:
             _this_thread.abandoned = None
+            limit.running.release()
 
     try:
         return await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limit.callers)

@@ -141,9 +141,8 @@ class Toolbox:
 
         async def run_one(index: int, call: ToolCall) -> None:
             try:
-                results[index] = await self._result(call)
-            except ToolError as error:
-                results[index] = f"Error: {error}"
+                # A file name can hold lone surrogates, and the tool has run, so it is too late to refuse.
+                results[index] = (await self._result(call)).encode(errors="replace").decode()
             except Exception as error:
                 failures.append(error)
                 group.cancel_scope.cancel()
@@ -160,14 +159,17 @@ class Toolbox:
         if unanswered := [call.name for index, call in enumerate(calls) if index not in results]:
             raise RuntimeError(f"the tool {unanswered[0]!r} let a cancellation of its own escape")
         return [
-            Message("tool", _encodable(results[index]), name=call.name, tool_call_id=call.id)
+            Message("tool", results[index], name=call.name, tool_call_id=call.id)
             for index, call in enumerate(calls)
         ]
 
     async def _result(self, call: ToolCall) -> str:
         if call.name not in self._functions:
-            raise ToolError(f"there is no tool called {call.name!r}; use one of {', '.join(self._functions)}")
-        return await self._functions[call.name].call(call.arguments)
+            return f"Error: there is no tool called {call.name!r}; use one of {', '.join(self._functions)}"
+        try:
+            return await self._functions[call.name].call(call.arguments)
+        except ToolError as error:
+            return f"Error: {error}"
 
 
 def parse_tools(tools: Iterable[Tool]) -> Toolbox:
@@ -223,11 +225,6 @@ def _from_dict(where: str, tool: object) -> dict[str, Any]:
         "description": given.description or "",
         "parameters": {"type": "object"} | parameters,
     } | ({"strict": True} if given.strict else {})
-
-
-def _encodable(text: str) -> str:
-    """A file name can hold lone surrogates, and the tool has already run, so it is too late to refuse."""
-    return text.encode(errors="replace").decode()
 
 
 @cached(MAX_TOOLS)

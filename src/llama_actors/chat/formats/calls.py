@@ -384,3 +384,14 @@ class _GemmaRules:
 
     def _list(self, items: list[str], brackets: str) -> str:
         return " ".join([literal(brackets[0]), ' "," '.join(items), literal(brackets[1])])
+
+
+FAMILIES = (
+    ("<tool_call>", Hermes()),
+    ("<tool_call>", QwenXml()),
+    ("[TOOL_CALLS]", Mistral()),
+    ("[TOOL_CALLS]", MistralList()),
+    ("<|tool_call>", Gemma4()),
+    ("<|start_header_id|>ipython", Llama3()),
+)
+"""Each with a text that its templates have."""

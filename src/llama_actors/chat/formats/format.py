@@ -7,17 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from llama_actors.chat.formats import history
-from llama_actors.chat.formats.calls import (
-    MOST_CALLS,
-    Gemma4,
-    Generic,
-    Hermes,
-    Llama3,
-    Mistral,
-    MistralList,
-    QwenXml,
-    Tools,
-)
+from llama_actors.chat.formats.calls import FAMILIES, MOST_CALLS, Generic, Tools
 from llama_actors.chat.formats.history import Messages
 from llama_actors.chat.formats.lark import Lark
 from llama_actors.chat.formats.layout import Blocks, Channels, Expected, Thoughts
@@ -124,15 +114,6 @@ _THOUGHTS = (
     Thoughts("[THINK]", "[/THINK]", in_content=True),
     Thoughts("<|channel>", "<channel|>", label="thought"),
 )
-# Each with a text that its templates have.
-_CALLS = (
-    ("<tool_call>", Hermes()),
-    ("<tool_call>", QwenXml()),
-    ("[TOOL_CALLS]", Mistral()),
-    ("[TOOL_CALLS]", MistralList()),
-    ("<|tool_call>", Gemma4()),
-    ("<|start_header_id|>ipython", Llama3()),
-)
 _SWITCHES = ("enable_thinking", "thinking")
 _ANY_THINKING_MARKER = re.compile(r"<[\w|:]*think", re.IGNORECASE)
 
@@ -189,7 +170,7 @@ def choose_format(source: str | None) -> Format:
     else:
         candidates = [
             (calls.opener, replace(unknown, name=calls.name, layout=Blocks(thoughts, calls)))
-            for hint, calls in _CALLS
+            for hint, calls in FAMILIES
             if hint in source
         ]
     return next((format for opener, format in candidates if _reads_back(format, opener, render)), unknown)
