@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from llama_actors.actors.tasks import open_bare_task_group
 from llama_actors.server import create_app
-from llama_actors.server.hosting import Server, listen
+from llama_actors.server.standalone import Server, listen
 
 HELLO = [{"role": "user", "content": "hello"}]
 

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
@@ -33,7 +33,7 @@ async def running(*arguments):
     )
     try:
         line = (await process.stderr.readline()).decode()
-        address = re.search(r"http://127\.0\.0\.1:(\d+)/v1", line)
+        address = re.fullmatch(r"Serving [\w, ]+ at http://127\.0\.0\.1:(\d+)/v1\n", line)
         assert address, line
         async with client_for(address[1]) as client:
             yield process, client
@@ -99,6 +99,24 @@ async def test_requests_that_outlast_the_drain_are_told_why(dense, drain_seconds
             with pytest.raises(openai.APIError) as caught:
                 [chunk async for chunk in stream]
             assert (caught.value.code, await process.wait()) == ("model_stopped", 0)
+        assert await process.stderr.read() == b""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+async def test_any_number_of_signals_ends_it_with_status_0(dense, number):
+    async with running(dense) as (process, _):
+        while process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+            await anyio.sleep(0.005)
+        assert (process.returncode, await process.stderr.read()) == (0, b"")
+
+
+async def test_a_pipe_gets_no_escape_codes_even_if_colour_is_forced(dense, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    async with running(dense) as (process, _):  # This checks the first line.
+        process.terminate()
         assert await process.stderr.read() == b""
 
 

@@ -1,16 +1,19 @@
 """Clients that leave, stall or come in crowds."""
 
-from contextlib import AsyncExitStack
+import asyncio
+import re
+import socket
+from contextlib import AsyncExitStack, closing, suppress
 
 import anyio
 import openai
 import pytest
 
 from llama_actors import open_embedder, open_model
-from llama_actors.server import admission, exchange
-from llama_actors.testing import Script
+from llama_actors.server import create_app, exchange, limits, standalone
+from llama_actors.testing import Script, Topics
 from tests.embeddings.encoders import mixed_texts
-from tests.server.serving import HELLO, chat, collect, posting, serving, status_of, until_counted
+from tests.server.serving import HELLO, chat, collect, get, posting, serving, status_of, until_counted
 from tests.support.driving import open_tiny, until, until_idle
 from tests.support.gate import gate
 from tests.support.tiny import words
@@ -105,7 +108,7 @@ async def test_a_body_over_the_limit_is_refused_declared_or_not(model):
 
 
 async def test_bodies_in_flight_share_one_budget(model, monkeypatch):
-    monkeypatch.setattr(admission, "SPARE_BODY_BYTES", 0)
+    monkeypatch.setattr(limits, "SPARE_BODY_BYTES", 0)
     async with serving({"chat": model}, max_body_bytes=1000) as client:
         with gate():
             async with await chat(client, stream=True, user="x" * 600):
@@ -116,9 +119,88 @@ async def test_bodies_in_flight_share_one_budget(model, monkeypatch):
 
 
 async def test_an_upload_that_stalls_is_given_up(client, monkeypatch):
-    monkeypatch.setattr(admission, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(limits, "PATIENCE_SECONDS", 0.01)
     async with posting(client.base_url.port, b"{", framing="Content-Length: 100") as reader:
         assert await status_of(reader) == 408
+
+
+async def until_dropped(port, opening, trickle=b""):
+    """Send this, then the trickle again and again, and return all that came before the server hung up."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(opening)
+    received = b""
+    with closing(writer), suppress(ConnectionError), anyio.fail_after(30):
+        while not reader.at_eof():
+            writer.write(trickle)
+            with anyio.move_on_after(0.02):
+                received += await reader.read(1 << 16)
+    return received
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(standalone, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(standalone, "_TICKS_PER_SWEEP", 1)
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize(
+    ("opening", "trickle"),
+    [
+        (b"", b""),
+        (b"POST /v1/chat/completions HTTP/1.1\r\nHo", b""),
+        (b"POST /v1/chat/completions HTTP/1.1\r\nHost: ", b"x"),
+        (b"GET /health HTTP/1.1\r\nHost: test\r\n\r\nGET /", b"x"),
+        (b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 99999999\r\n\r\n", b"x"),
+    ],
+    ids=["silent", "half the headers", "slow headers", "slow second request", "refused body"],
+)
+async def test_a_connection_with_no_request_in_progress_is_dropped(client, opening, trickle):
+    received = await until_dropped(client.base_url.port, opening, trickle)
+    assert received.count(b"HTTP/1.1") == opening.count(b"\r\n\r\n")
+
+
+@pytest.mark.usefixtures("impatient")
+async def test_a_slow_reply_keeps_its_connection_while_idle_ones_are_dropped(model):
+    async with serving({"chat": model}) as client:
+        with gate():
+            stream = await chat(client, stream=True, max_tokens=2)
+            assert await until_dropped(client.base_url.port, b"") == b""
+        assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
+
+
+@pytest.mark.usefixtures("impatient")
+async def test_a_client_that_never_reads_loses_its_connection(monkeypatch):
+    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.05)
+    async with open_embedder(Topics(["x"], dimensions=1024)) as pool:
+        server = standalone.Server(create_app({"embed": pool}))
+        with standalone.listen("127.0.0.1", 0) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+            async with anyio.create_task_group() as group:
+                group.start_soon(server.serve, [listener])
+                async with posting(listener.getsockname()[1], {"input": ["x"] * 2048}, "/v1/embeddings"):
+                    await until(lambda: pool.stats().texts == 2048)
+                    await until(lambda: not server.server_state.connections)
+                server.should_exit = True
+
+
+async def test_an_upload_that_trickles_is_given_up(model, monkeypatch):
+    monkeypatch.setattr(limits, "PATIENCE_SECONDS", 0.3)
+    headers = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 99999\r\n\r\n"
+    async with serving({"chat": model}) as client:
+        await until_dropped(client.base_url.port, headers, b" ")
+        await until_counted(client, status="408")
+
+
+async def test_models_that_come_and_go_leave_no_metrics_behind(model):
+    models = {}
+    async with serving(models) as client:
+        for number in range(5):
+            models.clear()
+            models[f"tenant-{number}"] = model
+            await chat(client, max_tokens=1)
+            await until_counted(client, model=f"tenant-{number}")
+        assert set(re.findall(r"tenant-\d", await get(client, "/metrics"))) == {"tenant-4"}
 
 
 async def test_a_waiting_stream_gets_heartbeats_that_clients_pass_over(client, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from openai.types import CompletionCreateParams, EmbeddingCreateParams
 from openai.types.chat import CompletionCreateParams as ChatCreateParams
 
-from llama_actors.server import fields
+from llama_actors import Model
 from tests.server.serving import HELLO, chat, posting, status_of
 from tests.support.tiny import words
 
@@ -33,6 +33,9 @@ BAD = [
     (CHAT, "messages", [{"role": "stop", "content": "x"}]),
     (CHAT, "messages", [{"role": "user", "content": [PICTURE]}]),
     (CHAT, "messages", [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]),
+    *((CHAT, "messages", [HELLO[0] | {key: ["x"]}]) for key in ("images", "audio", "attachments", "files")),
+    (CHAT, "messages", [{"role": "assistant", "content": "", "refusal": "No."}]),
+    (CHAT, "model", 1),
     (CHAT, "model", "rank"),
     (CHAT, "temperature", -1),
     (CHAT, "temperature", "hot"),
@@ -93,6 +96,12 @@ async def refusal(client, path, changes):
 async def test_a_bad_field_is_refused_by_name(client, path, field, value):
     error = await refusal(client, path, {field: value})
     assert (error.param, error.type) == (field, "invalid_request_error")
+
+
+async def test_the_field_at_fault_is_not_guessed_from_the_words_of_the_message(client):
+    error = await refusal(client, CHAT, {"stop": "x", "seed": 1, "tools": [{"type": "stop"}]})
+    assert error.param == "tools"
+    assert (await refusal(client, CHAT, {"regex": "a", "choices": ["a"]})).param == "choices"
 
 
 @pytest.mark.parametrize(
@@ -159,7 +168,8 @@ async def test_a_wrong_route_has_the_same_shape_of_error(client, path, status):
 
 
 async def test_a_bug_is_logged_and_not_shown_to_the_client(client, monkeypatch, caplog):
-    monkeypatch.setattr(fields.Fields, "finish", lambda self: {}["private"])
+    monkeypatch.setattr(Model, "stream", lambda *arguments, **options: {}["private"])
     with pytest.raises(openai.InternalServerError) as caught:
         await chat(client)
     assert ("private" in caught.value.message, "private" in caplog.text) == (False, True)
+    assert "Traceback" in caplog.text

@@ -97,7 +97,7 @@ def serve(
     if not all(map(find_spec, _EXTRA)):
         raise ValueError("serve needs the server extra: in the source folder, run pip install '.[server]'")
     from llama_actors.server import create_app
-    from llama_actors.server.hosting import listen, serve_until_signal
+    from llama_actors.server.standalone import listen, serve_until_signal
 
     sources = _by_name(models)
     if rpc_servers and len(sources) > 1:

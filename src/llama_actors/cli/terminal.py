@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
 
 import rich.progress
 import typer
@@ -64,8 +64,7 @@ def utf8_input() -> Iterator[TextIO]:
 @contextmanager
 def progress_bars() -> Iterator[Callable[[Progress], None]]:
     """Draws on stderr if that is a terminal, and leaves nothing behind."""
-    console = Console(stderr=True)
-    with rich.progress.Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+    with _bars() as bars:
         tasks: dict[str, rich.progress.TaskID] = {}
 
         def show(progress: Progress) -> None:
@@ -78,12 +77,14 @@ def progress_bars() -> Iterator[Callable[[Progress], None]]:
 
 def counting_bar(*, hidden: bool) -> rich.progress.Progress:
     """Like `progress_bars`, for work that writes to standard output meanwhile."""
-    console = Console(stderr=True)
-    return rich.progress.Progress(
-        *rich.progress.Progress.get_default_columns(),
-        rich.progress.MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        disable=hidden or not console.is_terminal,
-    )
+    columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
+    return _bars(*columns, hidden=hidden, redirect_stdout=False)
+
+
+def _bars(
+    *columns: rich.progress.ProgressColumn, hidden: bool = False, **options: Any
+) -> rich.progress.Progress:
+    # Left to itself, rich takes a pipe for a terminal when a variable such as FORCE_COLOR is set.
+    console = Console(stderr=True, force_terminal=sys.stderr.isatty())
+    disable = hidden or not console.is_terminal
+    return rich.progress.Progress(*columns, console=console, transient=True, disable=disable, **options)

@@ -15,18 +15,16 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llama_actors import Embedder, LlamaError, Model
+from llama_actors import ActorStopped, Embedder, LlamaError, Overloaded
 from llama_actors.log import Logger
-from llama_actors.server.admission import Admission
+from llama_actors.server.bodies import ChatBody, CompletionBody, GenerationBody, Json, read_body, read_field
 from llama_actors.server.catalog import Catalog, Kind, Models
-from llama_actors.server.chat_request import read_chat
-from llama_actors.server.completions import read_completion
+from llama_actors.server.completions import Completion
 from llama_actors.server.embeddings import embed, rerank
 from llama_actors.server.exchange import Exchange
-from llama_actors.server.fields import Fields, Json
-from llama_actors.server.generation import Generation
+from llama_actors.server.limits import ClientLimits
 from llama_actors.server.metrics import MEDIA_TYPE, Metrics
-from llama_actors.server.refusals import Refusal, refusal_for
+from llama_actors.server.refusals import Refusal
 from llama_actors.validation import converted
 
 log = Logger("llama_actors.server")
@@ -40,21 +38,33 @@ def create_app(
     """Make an ASGI application that serves these models, on the event loop that opened them.
 
     It opens and closes nothing, and looks at `models` afresh for each request. So it can be mounted
-    with an empty dict, which the outer application's lifespan fills.
+    with an empty dict, which the outer application's lifespan fills:
+
+        async with open_model("chat.gguf") as model:
+            await uvicorn.Server(uvicorn.Config(create_app({"chat": model}))).serve()
+
+    Args:
+        models: Open models and embedders, by the names that clients send as `model`.
+        api_key: If given, every route but `/health` needs `Authorization: Bearer KEY`.
+        max_queue: How many choices or calls may wait for each model. Any more get status 429.
+        max_body_bytes: The largest request. A larger one gets status 413.
+
+    Raises:
+        TypeError, ValueError: An argument is not one of those.
     """
     if not isinstance(models, Mapping):
         raise TypeError(f"models must be a dict of open models by name, not {type(models).__name__}")
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise ValueError("the API key must be one or more ASCII characters, without spaces")
-    admission = Admission(
+    limits = ClientLimits(
         api_key,
         converted("max_queue", max_queue, Annotated[int, Meta(ge=0)]),
         converted("max_body_bytes", max_body_bytes, Annotated[int, Meta(ge=1)]),
     )
-    api = _Api(Catalog(models), admission, Metrics(models))
+    api = _Api(Catalog(models), limits, Metrics(models))
     handlers: list[tuple[str, str, _Handler]] = [
-        ("POST", "/v1/chat/completions", partial(api.generate, read_chat)),
-        ("POST", "/v1/completions", partial(api.generate, read_completion)),
+        ("POST", "/v1/chat/completions", partial(api.generate, ChatBody)),
+        ("POST", "/v1/completions", partial(api.generate, CompletionBody)),
         ("POST", "/v1/embeddings", partial(api.pool, "embedding", embed)),
         ("POST", "/v1/rerank", partial(api.pool, "reranking", rerank)),
         ("GET", "/v1/models", api.list_models),
@@ -69,27 +79,28 @@ def create_app(
 @dataclass(frozen=True)
 class _Api:
     catalog: Catalog
-    admission: Admission
+    limits: ClientLimits
     metrics: Metrics
 
-    async def generate(self, read: Callable[[Fields, Model], Generation], exchange: Exchange) -> None:
-        async with self._received(exchange, "generation") as (fields, model):
-            generation = read(fields, model)
-            count, capacity = len(generation.choices), self.admission.capacity(model)
+    async def generate(self, kind: type[GenerationBody], exchange: Exchange) -> None:
+        async with self._received(exchange, "generation") as (given, model):
+            body = read_body(given, kind)
+            completion = Completion(model, body)
+            count, capacity = len(completion.choices), self.limits.capacity(model)
             if count > capacity:  # A 429 would invite the client to try for ever.
-                field = "n" if generation.order.choices_each > 1 else "prompt"
+                field = "n" if body.n > 1 else "prompt"
                 raise Refusal(f"{count} choices exceed the slots and the queue ({capacity})", field=field)
-            with self.admission.places(model, count):
-                await generation.answer(exchange)
-            for choice in generation.choices:
+            with self.limits.places(model, count):
+                await completion.answer(exchange)
+            for choice in completion.choices:
                 self.metrics.count_reply(exchange.model, choice.reply.timings)
 
     async def pool(
-        self, kind: Kind, compute: Callable[[Fields, Embedder], Awaitable[Json]], exchange: Exchange
+        self, kind: Kind, compute: Callable[[Json, Embedder], Awaitable[Json]], exchange: Exchange
     ) -> None:
-        async with self._received(exchange, kind) as (fields, pool):
-            with self.admission.places(pool):
-                await exchange.respond({"model": exchange.model} | await compute(fields, pool))
+        async with self._received(exchange, kind) as (given, pool):
+            with self.limits.places(pool):
+                await exchange.respond({"model": exchange.model} | await compute(given, pool))
 
     async def list_models(self, exchange: Exchange) -> None:
         data = [self.catalog.describe(name) for name in self.catalog.models]
@@ -107,10 +118,12 @@ class _Api:
         await exchange.respond({"status": "ok"})
 
     @asynccontextmanager
-    async def _received(self, exchange: Exchange, kind: Kind) -> AsyncIterator[tuple[Fields, Any]]:
-        async with self.admission.fields(exchange.request) as fields, exchange.while_connected():
-            exchange.model = self.catalog.choose(fields.take("model", str), kind)
-            yield fields, self.catalog.models[exchange.model]
+    async def _received(self, exchange: Exchange, kind: Kind) -> AsyncIterator[tuple[Json, Any]]:
+        async with self.limits.receive(exchange.request) as given, exchange.while_connected():
+            exchange.model = self.catalog.choose(
+                read_field("model", given.pop("model", None), str | None), kind
+            )
+            yield given, self.catalog.models[exchange.model]
 
 
 @dataclass(frozen=True)
@@ -141,17 +154,22 @@ class _Endpoint:
     async def _answer(self, exchange: Exchange) -> None:
         try:
             if self.route != "/health":  # Load balancers have no key.
-                self.api.admission.check_key(exchange.request)
+                self.api.limits.check_key(exchange.request)
             await self.handle(exchange)
         except Refusal as refusal:
             await exchange.refuse(refusal)
-        except LlamaError as error:
-            await exchange.refuse(refusal_for(error))
+        except (Overloaded, ActorStopped) as error:
+            status, code = (429, "overloaded") if isinstance(error, Overloaded) else (503, "model_stopped")
+            await exchange.refuse(Refusal(str(error), status=status, code=code))
         except ClientDisconnect:
             raise
-        except Exception:
-            await exchange.refuse(Refusal("the server failed, and its log has the cause", status=500))
-            raise
+        except Exception as error:
+            # Logged first, since the client may have left. A bug's message is not for clients.
+            log.error("http request failed", id=exchange.id, route=self.route, exc_info=error)
+            message = (
+                error if isinstance(error, LlamaError) else "the server failed, and its log has the cause"
+            )
+            await exchange.refuse(Refusal(str(message), status=500))
 
 
 async def _no_route(request: Request, error: Any) -> JSONResponse:

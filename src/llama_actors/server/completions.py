@@ -1,80 +1,149 @@
-"""`/v1/completions`."""
+"""Answers a chat or a plain completion: several choices at once, whole or as events, and their usage."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate
-from typing import Annotated, Any
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
 
-from msgspec import Meta
+from llama_actors import Done, InvalidConstraint, InvalidOutput, Model, Stream, Text
+from llama_actors.actors.tasks import open_bare_task_group
+from llama_actors.server.bodies import ChatBody, GenerationBody, Json
+from llama_actors.server.choices import ChatChoice, Choice, TextChoice
+from llama_actors.server.exchange import Exchange
+from llama_actors.server.refusals import Refusal, blaming
 
-from llama_actors import Logprob, Model, Stream, Text
-from llama_actors.server.choice import Choice, finite, token_text
-from llama_actors.server.fields import Fields, Json
-from llama_actors.server.generation import Generation
-from llama_actors.server.order import MOST_CHOICES, Alternatives, Order
-from llama_actors.server.refusals import Refusal
-
-
-def read_completion(fields: Fields, model: Model) -> Generation:
-    order = Order(fields, "prompt")
-    given = fields.require("prompt", str | Annotated[list[Any], Meta(min_length=1)])
-    prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-    if (count := len(prompts) * order.choices_each) > MOST_CHOICES:
-        raise Refusal(f"the prompts come to {count} choices, and the limit is {MOST_CHOICES}", field="prompt")
-    order.set("logprobs", fields.take("logprobs", Alternatives))
-    if fields.take("best_of", int, 1) not in (1, order.choices_each):
-        raise Refusal("best_of is supported only as 1 or n", field="best_of", code="unsupported_value")
-    fields.allow_only(echo=False, suffix="")
-    fields.finish()
-    choices = [
-        _TextChoice(partial(model.stream_complete, prompt, **options), "logprobs" in options)
-        for prompt in prompts
-        for options in order.options_for_each_choice()
-    ]
-    return Generation(model, order, choices)
+_CONSTRAINTS = ("json_schema", "regex", "grammar", "choices", "tools")
+"""The options that can make a constraint."""
 
 
-class _TextChoice(Choice):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+class Completion:
+    def __init__(self, model: Model, body: GenerationBody) -> None:
+        self._model = model
+        self._body = body
+        self._settings = body.settings(model.info.chat_template or "")
+        self._open_stream: Callable[..., Stream] = (
+            model.stream if isinstance(body, ChatBody) else model.stream_complete
+        )
+        wants_logprobs = "logprobs" in self._settings
+        self.choices: list[Choice] = [
+            ChatChoice(wants_logprobs, one_call=not body.parallel_tool_calls)
+            if isinstance(body, ChatBody)
+            else TextChoice(wants_logprobs)
+            for _ in range(len(body.prompts()) * body.n)
+        ]
+        """Those of one prompt are together."""
 
-    def __init__(self, make_stream: Callable[[], Stream], wants_logprobs: bool) -> None:
-        super().__init__(make_stream)
-        self._wants_logprobs = wants_logprobs
-        self._logprobs: list[Logprob] = []
-        self._offsets = [0]
-        """Where each token begins in the text, and then where the next will."""
+    async def answer(self, exchange: Exchange) -> None:
+        try:
+            await self._answer(exchange)
+        except InvalidConstraint as error:
+            field = next(
+                (self._settings[name].field for name in _CONSTRAINTS if name in self._settings), None
+            )
+            raise Refusal(str(error), field=field, code="invalid_constraint") from None
 
-    def chunk(self, event: object, stream: Stream) -> Json | None:
-        if not isinstance(event, Text):
-            return None
-        start, entries = len(self._logprobs), event.logprobs
-        self._logprobs += entries
-        self._offsets[start:] = accumulate(map(_characters_begun, entries), initial=self._offsets[start])
-        return {"text": event.text, "logprobs": self._logprobs_from(start)}
+    async def _answer(self, exchange: Exchange) -> None:
+        kind = self.choices[0]
+        head = {
+            "id": f"{kind.id_prefix}-{exchange.id}",
+            "object": kind.chunk_object if self._body.stream else kind.whole_object,
+            "created": int(time.time()),
+            "model": exchange.model,
+        } | ({"usage": None} if self._body.stream_options.include_usage else {})
 
-    def closing(self) -> Json:
-        return {"text": "", "finish_reason": self.reply.finish_reason}
+        async def send(index: int, chunk: Json | None) -> None:
+            if chunk and self._body.stream:
+                await exchange.send_event(head | {"choices": [_numbered(index, chunk)]})
 
-    def whole(self) -> Json:
-        return self.closing() | {"text": self.reply.text, "logprobs": self._logprobs_from(0)}
+        async with AsyncExitStack() as stack:
+            # All are accepted before a byte is sent, so that a refusal can still be a status code.
+            streams = await self._enter(stack)
+            if self._body.stream:
+                async with exchange.events():
+                    await self._follow_all(streams, send)
+                    if self._body.stream_options.include_usage:
+                        await exchange.send_event(head | {"choices": [], "usage": self._usage()})
+            else:
+                await self._follow_all(streams, send)
+                choices = [_numbered(index, choice.whole()) for index, choice in enumerate(self.choices)]
+                await exchange.respond(head | {"choices": choices, "usage": self._usage()})
 
-    def _logprobs_from(self, start: int) -> Json | None:
-        if not self._wants_logprobs:
-            return None
-        entries = self._logprobs[start:]
+    async def _enter(self, stack: AsyncExitStack) -> list[Stream]:
+        options = {setting.option: setting.value for setting in self._settings.values()}
+        streams = []
+        with blaming(self._body.prompt_field):
+            for prompt in self._body.prompts():
+                for number in range(self._body.n):
+                    if self._body.seed is not None:  # With one seed for all, the choices would be the same.
+                        options["seed"] = self._body.seed + number
+                    try:
+                        stream = self._open_stream(prompt, **options)
+                    except (ValueError, TypeError):
+                        self._refuse_first_bad_option()
+                        raise
+                    streams.append(await stack.enter_async_context(stream))
+        return streams
+
+    def _refuse_first_bad_option(self) -> None:
+        """The library names a bad option only in its message, so this adds options until it objects.
+
+        Making a stream checks its arguments, and starts nothing.
+        """
+        options = {}
+        for option, value, field in self._settings.values():
+            options[option] = value
+            with blaming(field):
+                self._open_stream("a valid prompt", **options)
+
+    async def _follow_all(
+        self, streams: Sequence[Stream], send: Callable[[int, Json | None], Awaitable[None]]
+    ) -> None:
+        failures: list[Exception] = []
+
+        async def follow(index: int, choice: Choice, stream: Stream) -> None:
+            try:
+                await send(index, choice.opening())
+                while not isinstance(event := await self._next_event(stream), Done):
+                    await send(index, choice.chunk(event, stream))
+                choice.reply = event.reply
+                await send(index, choice.closing())
+            except Exception as error:  # They tend to fail together, and a response has room for one.
+                failures.append(error)
+                group.cancel_scope.cancel()
+
+        async with open_bare_task_group() as group:
+            for index, (choice, stream) in enumerate(zip(self.choices, streams, strict=True)):
+                group.start_soon(follow, index, choice, stream)
+        if failures:
+            raise failures[0]
+
+    async def _next_event(self, stream: Stream) -> object:
+        try:
+            event = await anext(stream)
+        except InvalidOutput as error:
+            # To OpenAI, constrained output that is cut short is a reply like any other.
+            if error.reply and error.reply.finish_reason == "length":
+                return Done(error.reply)
+            raise
+        match event:
+            # The end token can arrive with the last of the text, and OpenAI does not list it.
+            case Text(text, logprobs=[*others, last]) if not text.encode().endswith(last.piece):
+                if not await self._model.detokenize([last.token], special=False):
+                    return Text(text, logprobs=tuple(others))
+        return event
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        usages = [choice.reply.usage for choice in self.choices]
+        prompts = usages[:: self._body.n]
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(usage.completion_tokens for usage in usages)
         return {
-            "tokens": [token_text(entry) for entry in entries],
-            "token_logprobs": [finite(entry) for entry in entries],
-            "top_logprobs": [_by_text([*entry.alternatives, entry]) for entry in entries],
-            "text_offset": self._offsets[start:-1],
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
         }
 
 
-def _by_text(entries: Sequence[Logprob]) -> dict[str, float]:
-    return {token_text(entry): finite(entry) for entry in entries}
-
-
-def _characters_begun(entry: Logprob) -> int:
-    """A token may hold part of a character, so count the bytes that do not continue one."""
-    return sum(not 0x80 <= byte < 0xC0 for byte in entry.piece)
+def _numbered(index: int, choice: Json) -> Json:
+    return {"index": index, "logprobs": None, "finish_reason": None} | choice

@@ -1,69 +1,49 @@
 """`/v1/embeddings`, and `/v1/rerank` in the shape that Jina, Cohere and llama-server share."""
 
-from typing import Annotated, Any, Literal
-
-import msgspec
 from anyio.lowlevel import checkpoint
-from msgspec import Meta
 
 from llama_actors import Embedder
-from llama_actors.server.fields import Fields, Json, blaming
-from llama_actors.server.refusals import Refusal
+from llama_actors.server.bodies import EmbeddingBody, Json, RerankBody, read_body
+from llama_actors.server.exchange import encoded
+from llama_actors.server.refusals import blaming
 
-_Count = Meta(min_length=1, max_length=2048)
 _ROWS_PER_YIELD = 16
 """About a millisecond of writing floats."""
 
 
-class _Document(msgspec.Struct, forbid_unknown_fields=True):
-    text: str
-
-
-async def embed(fields: Fields, pool: Embedder) -> Json:
-    given = fields.require("input", str | Annotated[list[Any], _Count])
-    texts = [given] if isinstance(given, str) else given
-    if isinstance(texts[0], int | list):
-        raise Refusal(
-            "input must be text, since a client's token ids are seldom this model's; "
-            "in LangChain, pass check_embedding_ctx_length=False",
-            field="input",
-        )
-    encoding = fields.take("encoding_format", Literal["float", "base64"], "float")
-    dimensions = fields.take("dimensions")
-    fields.ignore("user")
-    fields.finish()
-
-    rows: list[msgspec.Raw] = []
+async def embed(given: Json, pool: Embedder) -> Json:
+    body = read_body(given, EmbeddingBody)
+    texts = [body.input] if isinstance(body.input, str) else body.input
+    with blaming("dimensions"):  # A stream checks its options at once, and its texts as it reads them.
+        stream = pool.stream(texts, dimensions=body.dimensions)
+    data: list[Json] = []
     tokens = 0
-    with blaming("input", {"dimensions": "dimensions"}):
-        async with pool.stream(texts, dimensions=dimensions) as stream:
+    with blaming("input"):
+        async with stream:
             async for chunk in stream:
                 tokens += chunk.tokens
                 for vector in chunk.vectors:
-                    # At once, because Python's floats are larger than their JSON. Bytes become base64.
-                    values = vector.tolist() if encoding == "float" else vector.astype("<f4").tobytes()
-                    rows.append(msgspec.Raw(msgspec.json.encode(values)))
-                    if len(rows) % _ROWS_PER_YIELD == 0:
+                    # msgspec writes bytes as base64.
+                    row = (
+                        vector.tolist() if body.encoding_format == "float" else vector.astype("<f4").tobytes()
+                    )
+                    data.append({"object": "embedding", "index": len(data), "embedding": encoded(row)})
+                    if len(data) % _ROWS_PER_YIELD == 0:
                         await checkpoint()
-    data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
     return {"object": "list", "data": data, "usage": _usage(tokens)}
 
 
-async def rerank(fields: Fields, pool: Embedder) -> Json:
-    query = fields.require("query", str)
-    documents = fields.require("documents", Annotated[list[str | _Document], _Count])
-    top_n = fields.take("top_n", Annotated[int, Meta(ge=1)])
-    returns_documents = fields.take("return_documents", bool, False)
-    fields.ignore("user")
-    fields.finish()
-
-    texts = [document if isinstance(document, str) else document.text for document in documents]
-    with blaming("documents", {"query": "query"}):
-        ranking = await pool.rerank(query, texts)
+async def rerank(given: Json, pool: Embedder) -> Json:
+    body = read_body(given, RerankBody)
+    texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    with blaming("query"):  # With no documents, only the query can be at fault.
+        await pool.rerank(body.query, [])
+    with blaming("documents"):
+        ranking = await pool.rerank(body.query, texts)
     results = [
         {"index": ranked.index, "relevance_score": ranked.score}
-        | ({"document": {"text": ranked.document}} if returns_documents else {})
-        for ranked in ranking[:top_n]
+        | ({"document": {"text": ranked.document}} if body.return_documents else {})
+        for ranked in ranking[: body.top_n]
     ]
     return {"object": "list", "results": results, "usage": _usage(sum(ranked.tokens for ranked in ranking))}
 

@@ -13,10 +13,10 @@ from llama_actors.actors.tasks import open_bare_task_group
 from llama_actors.server.refusals import Refusal
 
 PATIENCE_SECONDS = 60
-"""How long a client may hold its place while it neither sends nor reads."""
+"""How long a client may take to send its headers, or to send or read one slice of a body."""
 HEARTBEAT_SECONDS = 15
 """Proxies drop a quiet connection, and a queue or a long prompt can be quiet for minutes."""
-_SLICE_BYTES = 1 << 16
+SLICE_BYTES = 1 << 16
 
 
 class Exchange:
@@ -55,9 +55,9 @@ class Exchange:
             status, {"content-type": media_type, "content-length": str(len(content)), **headers}
         )
         # In slices, or the ASGI server would buffer all of it for a client that does not read.
-        starts = range(0, len(content), _SLICE_BYTES)
+        starts = range(0, len(content), SLICE_BYTES)
         for start in starts[:-1]:
-            await self._write(content[start : start + _SLICE_BYTES])
+            await self._write(content[start : start + SLICE_BYTES])
         await self._end(content[starts[-1] :], status)
 
     @asynccontextmanager
@@ -112,6 +112,14 @@ class Exchange:
                 await self._send(message)
         except OSError:  # This is how servers of ASGI 2.4 report a closed connection.
             raise ClientDisconnect from None
+
+
+def encoded(value: object) -> msgspec.Raw:
+    """A part of a response, as JSON already.
+
+    That is smaller than Python's objects, and encoding a large response all at once would stall the loop.
+    """
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 def _event(body: object) -> bytes:

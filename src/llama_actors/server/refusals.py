@@ -1,14 +1,15 @@
 """Every failure as a status code and an error of OpenAI's shape."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from llama_actors import ActorStopped, LlamaError, Overloaded
+from llama_actors import ContextOverflow
 
 _LONGEST_MESSAGE = 2000
 """A message may quote the request, which may be megabytes long."""
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
 class Refusal(Exception):
@@ -29,11 +30,12 @@ class Refusal(Exception):
         }
 
 
-def refusal_for(error: LlamaError) -> Refusal:
-    """For a failure that is no field's fault."""
-    match error:
-        case Overloaded():
-            return Refusal(str(error), status=429, code="overloaded")
-        case ActorStopped():
-            return Refusal(str(error), status=503, code="model_stopped")
-    return Refusal(str(error), status=500)
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Refuse the request for this field if the library finds a bad argument inside the block."""
+    try:
+        yield
+    except ContextOverflow as error:
+        raise Refusal(str(error), field=field, code="context_length_exceeded") from None
+    except (ValueError, TypeError) as error:
+        raise Refusal(str(error), field=field) from None

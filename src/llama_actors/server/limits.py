@@ -9,15 +9,15 @@ import anyio
 from starlette.requests import Request
 
 from llama_actors import Embedder, Model, Overloaded
-from llama_actors.server.exchange import PATIENCE_SECONDS
-from llama_actors.server.fields import Fields
+from llama_actors.server.bodies import Json, decode_json
+from llama_actors.server.exchange import PATIENCE_SECONDS, SLICE_BYTES
 from llama_actors.server.refusals import Refusal
 
 SPARE_BODY_BYTES = 64 << 20
 """The bodies of all requests in flight may come to this, besides one of the largest size."""
 
 
-class Admission:
+class ClientLimits:
     def __init__(self, api_key: str | None, max_queue: int, max_body_bytes: int) -> None:
         self._api_key = api_key
         self._max_queue = max_queue
@@ -34,23 +34,30 @@ class Admission:
             raise Refusal(message, status=401, code="invalid_api_key")
 
     @asynccontextmanager
-    async def fields(self, request: Request) -> AsyncIterator[Fields]:
+    async def receive(self, request: Request) -> AsyncIterator[Json]:
         """Read the body, which counts as held until the block ends."""
         if (declared := request.headers.get("content-length", "")).isdecimal():
             self._check_size(int(declared))
         body, size = bytearray(), 0
         try:
-            async with aclosing(request.stream()) as chunks:
-                while chunk := await _next_chunk(chunks):
-                    size += len(chunk)
-                    self._held_bytes += len(chunk)
-                    self._check_size(size)
-                    if self._held_bytes > self._max_body_bytes + SPARE_BODY_BYTES:
-                        raise Overloaded("the server holds too many large requests")
-                    body += chunk
-            fields = Fields(body)
+            with anyio.move_on_after(PATIENCE_SECONDS) as patience:
+                async with aclosing(request.stream()) as chunks:
+                    async for chunk in chunks:
+                        # Only a whole slice earns more time, or a trickle could hold its bytes for ever.
+                        if size % SLICE_BYTES + len(chunk) >= SLICE_BYTES:
+                            patience.deadline = anyio.current_time() + PATIENCE_SECONDS
+                        size += len(chunk)
+                        self._held_bytes += len(chunk)
+                        self._check_size(size)
+                        if self._held_bytes > self._max_body_bytes + SPARE_BODY_BYTES:
+                            raise Overloaded("the server holds too many large requests")
+                        body += chunk
+            if patience.cancelled_caught:
+                message = f"less than {SLICE_BYTES:,} bytes of the body came in {PATIENCE_SECONDS} seconds"
+                raise Refusal(message, status=408)
+            given = decode_json(body)
             del body
-            yield fields
+            yield given
         finally:
             self._held_bytes -= size
 
@@ -73,9 +80,3 @@ class Admission:
         if size > self._max_body_bytes:
             message = f"the body is larger than the limit of {self._max_body_bytes:,} bytes"
             raise Refusal(message, status=413, code="request_too_large")
-
-
-async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
-    with anyio.move_on_after(PATIENCE_SECONDS):
-        return await anext(chunks, b"")
-    raise Refusal(f"nothing more of the body came for {PATIENCE_SECONDS} seconds", status=408)
