@@ -84,7 +84,8 @@ async def test_a_stream_outlives_its_worker_and_sigterm_lets_it_finish(dense):
         os.kill(worker, signal.SIGKILL)
         assert [chunk async for chunk in stream][-1].usage.completion_tokens == 50
         assert await process.wait() == 0
-        assert b"Traceback" not in await process.stderr.read()
+        errors = re.findall(rb"ERROR (.*)", await process.stderr.read())
+        assert [b"crashed" in error for error in errors] == [True]  # The kill, and nothing from the closing.
 
 
 @pytest.mark.parametrize("drain_seconds", [0, 600], ids=["deadline", "second signal"])
