@@ -115,7 +115,6 @@ class SamplerParameters:
         logprobs: int | None = ...,
     ) -> None: ...
 
-@final
 class Context:
     def __init__(self, model: Model, parameters: ContextParameters, head: Model | None = ...) -> None: ...
     @property

@@ -7,7 +7,7 @@ import pytest
 
 from llama_actors.engine.cache import disk
 from llama_actors.engine.cache.disk import SnapshotFolder, erase_snapshots, read_header
-from llama_actors.engine.cache.index import Snapshot
+from llama_actors.engine.cache.index import Snapshot, pack
 from llama_actors.engine.host import ModelHost
 from llama_actors.engine.protocol import (
     Close,
@@ -21,7 +21,6 @@ from llama_actors.engine.protocol import (
     Submit,
     WeightsSettings,
 )
-from llama_actors.engine.tokens import pack
 from llama_actors.llama.backend import LlamaWeights
 from tests.support.bench import Bench
 from tests.support.driving import before

@@ -23,8 +23,7 @@ def test_it_warns_then_reports_once_it_listens_and_a_signal_ends_it_quietly(numb
 
 def test_connections_are_kept_alive_so_that_a_vanished_client_is_dropped():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        for descriptor in rpc_server._own_sockets(listener.getsockname()[1]):
-            rpc_server._drop_vanished_clients(descriptor)
+        rpc_server._drop_vanished_clients(listener.getsockname()[1])
         with socket.create_connection(listener.getsockname()), listener.accept()[0] as accepted:
             assert accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
             assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 10

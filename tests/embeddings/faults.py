@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-from llama_actors.llama.embedder import EmbeddingWeights, PoolHost, PoolHostSpec
+from llama_actors.llama.embedder import PoolHostSpec
 
 TOKENS = {word: number for number, word in enumerate(["nan", "raise", "abort", "hang", "hold"], 5)}
 
@@ -46,12 +46,6 @@ class FaultyEmbedder:
         return self._real.embed(texts)
 
 
-class FaultyWeights(EmbeddingWeights):
-    def open_embedder(self, settings, threads):
-        embedder, shape = super().open_embedder(settings, threads)
-        return FaultyEmbedder(embedder), shape
-
-
 class FaultySpec(PoolHostSpec, frozen=True):
-    def build(self, emit):
-        return PoolHost(self, FaultyWeights(self.weights), emit)
+    def open(self, weights, threads):
+        return FaultyEmbedder(super().open(weights, threads))

@@ -15,13 +15,13 @@ pytestmark = pytest.mark.anyio
 def made(monkeypatch):
     """The contexts and weights that are still alive, with the collector off."""
     alive = weakref.WeakSet()
-    make = _native.Context
+    initialize = _native.Context.__init__
 
-    def context(model, *arguments):
-        alive.update([model, made := make(model, *arguments)])
-        return made
+    def record(context, model, *arguments):
+        initialize(context, model, *arguments)
+        alive.update([model, context])
 
-    monkeypatch.setattr(_native, "Context", context)
+    monkeypatch.setattr(_native.Context, "__init__", record)
     gc.disable()
     yield alive
     gc.enable()

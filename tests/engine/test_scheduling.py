@@ -118,7 +118,7 @@ def test_requests_that_arrive_together_compute_their_common_prefix_once(rewindab
         bench.submit(request, prompt(99, common) + prompt(request, 10), max_tokens=1)
     bench.finish()
     assert sum(bench.batch_rows) == common + 8 * 10
-    assert bench.cache.kv_bytes <= common + 4 * 10
+    assert bench.cache.gauges.kv_bytes <= common + 4 * 10
 
 
 def test_followers_carry_on_when_their_leader_is_cancelled():
@@ -146,7 +146,7 @@ def test_a_prefix_restored_from_ram_shares_cells_with_its_twin_in_a_slot():
     for request, owner in enumerate("abca"):
         bench.submit(request, prompt(99, 300) + prompt(ord(owner), 50 + request), max_tokens=1, owner=owner)
         bench.finish()
-    assert (bench.batch_rows[-1], bench.cache.kv_bytes) == (3, 300 + 52 + 53)
+    assert (bench.batch_rows[-1], bench.cache.gauges.kv_bytes) == (3, 300 + 52 + 53)
 
 
 @pytest.mark.parametrize(("on_cpu", "rows"), [(True, 5), (False, 25)])

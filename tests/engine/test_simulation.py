@@ -92,8 +92,8 @@ class Simulation:
             return True
         self.collect()
         backend, cache = self.bench.backend, self.bench.cache
-        assert cache.kv_bytes == backend.cells_used
-        assert cache.ram_bytes <= self.limits["ram_cache_bytes"]
+        assert cache.gauges.kv_bytes == backend.cells_used
+        assert cache.gauges.ram_bytes <= self.limits["ram_cache_bytes"]
         return busy or bool(self.cancels_due)
 
     def collect(self):
@@ -150,5 +150,5 @@ def test_every_request_ends_once_with_its_undisturbed_output(first_seed):
 
         cache = simulation.bench.cache
         assert cache.make_room(simulation.limits["cache_size"]), "a slot was never released"
-        assert simulation.bench.backend.cells_used == cache.kv_bytes == 0
+        assert simulation.bench.backend.cells_used == cache.gauges.kv_bytes == 0
     assert all(seen[event] for event in [*FAULT_RATES, "paused", "reused", "accepted"]), seen

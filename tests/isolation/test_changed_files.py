@@ -73,3 +73,10 @@ async def test_a_dedicated_context_refuses_a_changed_file_and_the_model_goes_on(
         with pytest.raises(LoadError, match=r"file\.gguf has changed"):
             await model.session("alice", dedicated=True)
         assert (await model.generate("Hello", **OPTIONS)).finish_reason == "length"
+
+
+async def test_a_running_model_follows_a_grammar_without_looking_at_its_file(dense, tmp_path):
+    path = shutil.copy(dense, tmp_path / "model.gguf")
+    async with open_tiny(path) as model:
+        path.unlink()
+        assert (await model.generate("Hello", regex="ab")).text == "ab"

@@ -14,8 +14,7 @@ from llama_actors.engine.cache.disk import (
     read_body,
     read_header,
 )
-from llama_actors.engine.cache.index import Snapshot
-from llama_actors.engine.tokens import pack
+from llama_actors.engine.cache.index import Snapshot, pack
 
 snapshots = st.builds(
     Snapshot,

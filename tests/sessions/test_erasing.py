@@ -2,7 +2,7 @@
 
 import pytest
 
-from llama_actors.engine.tokens import pack
+from llama_actors.engine.cache.index import pack
 from tests.support.driving import GREEDY, assert_same, fresh, open_tiny
 from tests.support.tiny import words
 

@@ -9,8 +9,8 @@ import pickle
 import zlib
 
 from llama_actors.engine.backend import StateLost
+from llama_actors.engine.cache.index import pack
 from llama_actors.engine.protocol import Limits
-from llama_actors.engine.tokens import pack
 
 END = 0
 
@@ -21,7 +21,7 @@ def next_token(tokens, seed, produced):
     return END if number % 61 == 0 else 1 + number % 3
 
 
-def piece(token, control=False):
+def piece(token, special=False):
     return b"?ab\xc3"[token : token + 1] + b"\xa9" * (token == 3)
 
 

@@ -27,8 +27,8 @@ class Backend(Protocol):
     @property
     def pulse(self) -> int: ...
     def set_interrupted(self, value: bool) -> None: ...
-    def piece(self, token: int, *, control: bool) -> bytes:
-        """Without `control`, a control token is empty."""
+    def piece(self, token: int, special: bool) -> bytes:
+        """Without `special`, a control token is empty."""
 
     def start_sampling(
         self, slot: int, sampling: Sampling, history: Sequence[int], produced: int
@@ -63,7 +63,7 @@ class Weights(Protocol):
         """Make a context, loading the weights first if need be."""
 
     def grammars(self) -> GrammarCompiler:
-        """Only after `open`. The first call is slow."""
+        """Only after `open`. The first call is slow, so only those who use grammars pay."""
 
     def release_threads(self) -> None:
         """Free the cores that the calling thread's compute threads would go on spinning on."""

@@ -14,7 +14,6 @@ from llama_actors.engine.protocol import (
     ContextSettings,
     Event,
     Forget,
-    Gauges,
     Output,
     Report,
     Sample,
@@ -33,7 +32,7 @@ EngineCommand: TypeAlias = Submit | Compiled | Cancel | Forget
 
 
 class Engine:
-    """Only `notice_cancel` and `halt` may be called from a second thread."""
+    """Only `notice_cancel`, `set_interrupted` and `pulse` may be used from a second thread."""
 
     def __init__(
         self,
@@ -45,10 +44,9 @@ class Engine:
         compile_grammar: Callable[[Submit], Future[Matcher]],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-
         # Not a method: a cycle through the scheduler would keep a closed context's memory until a collection.
         def report(**news: Any) -> None:
-            emit(Report(number, Gauges(cache.kv_bytes, cache.ram_bytes, cache.disk_bytes), **news))
+            emit(Report(number, cache.gauges, **news))
 
         self.report = report
         self._backend = backend
@@ -61,6 +59,10 @@ class Engine:
         self._cancelled: set[int] = set()  # Noticed, but not yet handled.
         self._interruptible: set[int] = set()  # If all of these are cancelled, the step is of no use.
         self._halted = False
+
+    @property
+    def pulse(self) -> int:
+        return self._backend.pulse
 
     def handle(self, commands: list[EngineCommand]) -> None:
         outputs: list[Output] = []
@@ -109,7 +111,7 @@ class Engine:
             self.report(paused=self._scheduler.handle_full_cache())
         elif not self._backend.limits.rewindable:
             for part in step.parts:
-                self._cache.mark_emptied(part.job.claim)
+                self._cache.mark_emptied(part.job)
         return True
 
     def notice_cancel(self, request: int) -> None:
@@ -118,9 +120,9 @@ class Engine:
             self._cancelled.add(request)
             self._update_interrupt()
 
-    def halt(self) -> None:
+    def set_interrupted(self, value: bool) -> None:
         with self._interrupt_lock:
-            self._halted = True
+            self._halted = value
             self._update_interrupt()
 
     def _run(self, step: Step) -> tuple[Outcome, list[list[Sample]]]:

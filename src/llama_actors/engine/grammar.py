@@ -12,7 +12,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
 _CACHE_SIZE = 32
 _CACHE_BYTES = 1 << 27
@@ -44,13 +44,6 @@ class Matcher:
         """Only an end token can follow."""
         self._check()
         return self._inner.is_stopped()
-
-    @property
-    def accepting(self) -> bool:
-        """The text so far is complete, though more may be allowed."""
-        accepting = self._inner.is_accepting()
-        self._check()
-        return accepting
 
     def accept(self, tokens: Iterable[int]) -> None:
         # One at a time, because only this call takes an end token once the grammar has finished.
@@ -130,10 +123,14 @@ class GrammarCompiler:
         end_tokens: Collection[int],
         tokenize: Callable[[str], list[int]],
     ) -> None:
-        self._vocabulary = _Vocabulary(pieces, {*special, *end_tokens}, tokenize)
-        self._end_tokens = sorted(end_tokens)
-        self._tokenizer: LLTokenizer | None = None
-        self._tokenizer_lock = threading.Lock()
+        """llguidance holds the GIL while it indexes the vocabulary."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        if not end_tokens:
+            raise GrammarError("the model has no end token, so it cannot follow a grammar")
+        vocabulary = _Vocabulary(pieces, {*special, *end_tokens}, tokenize)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(end_tokens))
+        self._mask_bytes = (len(pieces) + 31) // 32 * 4
         self._compiled: dict[str, _Compiled] = {}  # The least recently used is first.
         self._compiled_lock = threading.Lock()
 
@@ -141,29 +138,18 @@ class GrammarCompiler:
         """Blocks, mostly without the GIL."""
         from llguidance import LLMatcher, LLParserLimits
 
-        tokenizer, limits = self._indexed(), LLParserLimits(verbose_errors=False)
         with self._compiled_lock:
             entry = self._compiled.pop(grammar, None) or _Compiled(_BYTES_PER_CHARACTER * len(grammar))
             self._compiled[grammar] = entry
-        mask_bytes, on_growth = (len(self._vocabulary.tokens) + 31) // 32 * 4, partial(self._grow, entry)
+        on_growth = partial(self._grow, entry)
         with entry.lock:  # Requests that arrive together with one grammar compile it once.
             if entry.inner is None:
-                inner = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-                first = Matcher(inner, mask_bytes, on_growth, None)
+                limits = LLParserLimits(verbose_errors=False)
+                inner = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+                first = Matcher(inner, self._mask_bytes, on_growth, None)
                 first.mask()  # The first is the slowest, and fails for some that compile.
                 entry.inner, entry.forced = inner, first.forced()
-            return Matcher(entry.inner.deep_copy(), mask_bytes, on_growth, deque(entry.forced))
-
-    def _indexed(self) -> LLTokenizer:
-        """llguidance holds the GIL while it indexes the vocabulary, so only those who use grammars pay."""
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        with self._tokenizer_lock:
-            if self._tokenizer is None:
-                if not self._end_tokens:
-                    raise GrammarError("the model has no end token, so it cannot follow a grammar")
-                self._tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=self._end_tokens)
-            return self._tokenizer
+            return Matcher(entry.inner.deep_copy(), self._mask_bytes, on_growth, deque(entry.forced))
 
     def _grow(self, entry: _Compiled, size: int) -> None:
         with self._compiled_lock:

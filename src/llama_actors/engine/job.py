@@ -5,29 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from llama_actors.engine.backend import Backend
+from llama_actors.engine.cache.index import pack
 from llama_actors.engine.cache.prefixes import Claim
 from llama_actors.engine.grammar import GrammarError, Matcher
 from llama_actors.engine.protocol import Ending, Output, Sample, Submit
 from llama_actors.engine.text import TextAssembler
-from llama_actors.engine.tokens import pack
 
 MOST_FORCED_TOKENS = 512
 """How many tokens a grammar may add to a job in one step. Later steps add the rest."""
 
 
-class Job:
+class Job(Claim):
     """Everything here follows from the tokens so far, which is why pausing and resuming are cheap."""
 
     def __init__(self, request: Submit, arrival: int, backend: Backend) -> None:
+        super().__init__(request.scope, request.owner, set(request.boundaries))
         self.request = request
         self.urgency = (-request.priority, arrival)
         """Lowest first."""
-        self.tokens = pack()
-        """Empty until `load_tokens`, so that thousands of jobs can arrive in one step."""
-        self.claim = Claim(request.scope, request.owner, self.tokens, set(request.boundaries))
         self.leader: tuple[Job, int] | None = None
         """A job that is about to compute this many of our tokens."""
         self.was_paused = False
+        self.announced = False
+        """Whether its start has been reported since it last took a slot."""
         self.steps_passed_over = 0
         self.guess: list[int] = []
         """What the drafter expects this step to sample."""
@@ -50,23 +50,20 @@ class Job:
         return self.request.max_tokens - self.produced
 
     @property
-    def computed(self) -> int:
-        return len(self.claim.slot.tokens) if self.claim.slot else 0
-
-    @property
     def remaining(self) -> int:
         """Tokens to decode before the next can be sampled. A running stream has one."""
         return len(self.tokens) - self.computed
 
     def load_tokens(self) -> None:
+        """This is put off until admission, so that thousands of jobs can arrive in one step."""
         if not self.tokens:
-            self.tokens += pack([*self.request.prompt, *self.request.generated])
+            self.tokens = pack([*self.request.prompt, *self.request.generated])
 
     def start_sampling(self) -> None:
         """The sampler follows only the tokens that it chose itself, so after any others it starts anew."""
         sampling = self.request.sampling
         recent = self.tokens[max(len(self.tokens) - sampling.penalty_window, 0) :]
-        self._backend.start_sampling(self.claim.index, sampling, recent, self.produced)
+        self._backend.start_sampling(self.slot_index, sampling, recent, self.produced)
 
     def constrain(self, drafts: list[int]) -> list[bytes]:
         """Cut the drafts to what the grammar allows, and return a mask for each sample, or none."""
@@ -85,11 +82,11 @@ class Job:
         try:
             if self._grammar_error:
                 raise GrammarError(self._grammar_error)
-            self._keep(samples, output)
+            self._append(samples, output)
             output.accepted = max(len(output.samples) - 1, 0)  # The last is not decoded yet, so was no draft.
             # A forced token has no logprob, so a request that wants them samples every token.
             if self.matcher and not output.ending and self.request.sampling.logprobs is None:
-                self._keep(((token, 0.0, []) for token in self.matcher.forced(MOST_FORCED_TOKENS)), output)
+                self._append(((token, 0.0, []) for token in self.matcher.forced(MOST_FORCED_TOKENS)), output)
         except GrammarError as error:
             output.error = str(error)
             self.end(output, "refused")
@@ -100,13 +97,13 @@ class Job:
         output.ending = ending
         return output
 
-    def _keep(self, samples: Iterable[Sample], output: Output) -> None:
+    def _append(self, samples: Iterable[Sample], output: Output) -> None:
         for sample in samples:
-            if ending := self._keep_one(sample, output):
+            if ending := self._append_one(sample, output):
                 self.end(output, ending)
                 return
 
-    def _keep_one(self, sample: Sample, output: Output) -> Ending | None:
+    def _append_one(self, sample: Sample, output: Output) -> Ending | None:
         if (token := sample[0]) < 0:
             output.error = "no token can be chosen: the model's logits are not numbers, or all are banned"
             return "failed"
@@ -126,4 +123,4 @@ class Job:
     def _piece(self, token: int) -> bytes:
         if token in self._backend.end_tokens:
             return b""
-        return self._backend.piece(token, control=token in self.request.markers)
+        return self._backend.piece(token, token in self.request.markers)

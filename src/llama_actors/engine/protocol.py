@@ -1,4 +1,4 @@
-"""Commands down to a host and events up from it, the same over every transport.
+"""What a host and the application share, the same over every transport: settings, commands and events.
 
 A host holds the weights and any number of numbered engines. It answers each `Submit` with
 `Output`s, of which exactly the last has an ending, unless the engine is `Closed` first.
@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
+SHARED = 0
+"""The engine that every host has. The others are dedicated sessions'."""
 Signature: TypeAlias = tuple[int, int]
 """A file's size, and a checksum of samples of its content. Every copy of the file has the same."""
 
@@ -63,7 +65,7 @@ class ContextSettings(Struct, frozen=True, kw_only=True):
         return tuple(path for path, _ in self.adapters)
 
 
-class Limits(Struct, frozen=True, kw_only=True):
+class Limits(Struct, frozen=True):
     """What an open context turned out to be."""
 
     context_size: int
@@ -86,14 +88,6 @@ class Limits(Struct, frozen=True, kw_only=True):
     weights_bytes: int = 0
 
 
-SHARED = 0
-"""The engine that every host has. The others are dedicated sessions'."""
-
-
-class Frame(Struct, frozen=True, tag=True, array_like=True):
-    pass
-
-
 class Sampling(Struct, frozen=True, array_like=True):
     """The defaults are llama.cpp's."""
 
@@ -108,6 +102,34 @@ class Sampling(Struct, frozen=True, array_like=True):
     seed: int = 0
     logit_bias: tuple[tuple[int, float], ...] = ()
     logprobs: int | None = None
+
+
+class Host(Protocol):
+    def handle(self, command: Any) -> None:
+        """Never blocks."""
+
+    def stop(self) -> None:
+        """Tell every thread to stop, without waiting."""
+
+    def join(self) -> None:
+        """Wait for the threads, then free the weights."""
+
+
+class HostSpec(Struct, frozen=True):
+    """Says how to build a host. It can be sent to another process. Its class must be importable there."""
+
+    commands: ClassVar[Any]
+    events: ClassVar[Any]
+
+    weights: WeightsSettings
+
+    def build(self, emit: Callable[[Any], None]) -> Host:
+        """`emit` is called from many threads, and never blocks."""
+        raise NotImplementedError
+
+
+class Frame(Struct, frozen=True, tag=True, array_like=True):
+    """A command or an event."""
 
 
 class Open(Frame, frozen=True):
@@ -232,27 +254,3 @@ class Logged(Frame, frozen=True):
 
 
 Event: TypeAlias = Report | Opened | Closed | Pong | Logged
-
-
-class Host(Protocol):
-    def handle(self, command: Any) -> None:
-        """Never blocks."""
-
-    def stop(self) -> None:
-        """Tell every thread to stop, without waiting."""
-
-    def join(self) -> None:
-        """Wait for the threads, then free the weights."""
-
-
-class HostSpec(Struct, frozen=True):
-    """Says how to build a host. It can be sent to another process. Its class must be importable there."""
-
-    commands: ClassVar[Any]
-    events: ClassVar[Any]
-
-    weights: WeightsSettings
-
-    def build(self, emit: Callable[[Any], None]) -> Host:
-        """`emit` is called from many threads, and never blocks."""
-        raise NotImplementedError

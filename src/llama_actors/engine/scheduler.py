@@ -67,7 +67,7 @@ class Part:
         return 1 + len(self.drafts) if len(self.known) == self.job.remaining else 0
 
     def entry(self) -> Entry:
-        return self.job.claim.index, self.known + self.drafts, self.samples
+        return self.job.slot_index, self.known + self.drafts, self.samples
 
 
 @dataclass(slots=True)
@@ -83,7 +83,7 @@ class Step:
 
     @property
     def masks(self) -> Masks:
-        return {part.job.claim.index: part.masks for part in self.parts if part.masks}
+        return {part.job.slot_index: part.masks for part in self.parts if part.masks}
 
 
 class Scheduler:
@@ -93,26 +93,26 @@ class Scheduler:
         self, backend: Backend, cache: PrefixCache, settings: ContextSettings, on_admit: Callable[[int], None]
     ) -> None:
         self._backend = backend
+        self._limits = backend.limits
         self._cache = cache
         self._admission = Admission(backend.limits.slots, cache, on_admit)
         self._pacer = Pacer(settings.step_budget_seconds, backend.limits.batch_size)
         self._speculator = Speculator(backend, adaptive=settings.draft_tokens is None)
         self._jobs: dict[int, Job] = {}
         self._arrivals = count()
-        self._unannounced: set[Job] = set()
         self._cache_was_full = self._streams_had_turn = False
 
     def submit(self, request: Submit) -> None:
         """A request with a grammar joins the waiting line only at `set_matcher`."""
         job = self._jobs[request.request] = Job(request, next(self._arrivals), self._backend)
-        self._cache.track(job.claim)
+        self._cache.track(job)
         if request.grammar is None:
-            self._admission.add(job)
+            self._admission.waiting.add(job)
 
     def set_matcher(self, request: int, matcher: Matcher) -> None:
         """The matcher has already been through the tokens that the request resumes from."""
         self._jobs[request].matcher = matcher
-        self._admission.add(self._jobs[request])
+        self._admission.waiting.add(self._jobs[request])
 
     def end(self, request: int, ending: Ending, error: str = "") -> list[Output]:
         """Between steps a job's state is always in order, so this only has to let go of it."""
@@ -123,11 +123,11 @@ class Scheduler:
 
     def plan(self) -> Step:
         step = Step()
-        if not (self._cache_was_full and any(job.claim.slot for job in self._admission.admitted)):
-            self._unannounced.update(self._admission.seat())
+        if not (self._cache_was_full and any(job.slot for job in self._admission.admitted)):
+            self._admission.seat()
         self._cache_was_full = False
         while not self._cache.make_room(max(len(streams := self._seated(streaming=True)), 1)):
-            step.paused.append(self._pause())
+            step.paused.append(self._admission.pause_least_urgent())
         step.streams = [Part(job, [job.tokens[-1]]) for job in streams]
         if prefilling := self._seated(streaming=False):
             takes_turns = self._should_take_turns(streams, prefilling)
@@ -138,17 +138,15 @@ class Scheduler:
                 self._add_chunks(step, prefilling, rows)
         self._streams_had_turn = bool(step.streams)
         for part in step.parts:
-            if part.job in self._unannounced:
-                self._unannounced.remove(part.job)
+            if not part.job.announced:
+                part.job.announced = True
                 step.started.append((part.job.request.request, part.job.computed))
         return step
 
     def draft(self, step: Step) -> None:
         """Add drafts, and the masks of the jobs that have a grammar."""
         rows = sum(len(part.known) for part in step.parts)
-        wanted = min(
-            len(step.streams) * self._backend.limits.draft_tokens, self._backend.limits.batch_size - rows
-        )
+        wanted = min(len(step.streams) * self._limits.draft_tokens, self._limits.batch_size - rows)
         self._cache.make_room(rows + wanted)
         spare_rows = min(wanted, self._cache.free_cells - rows)
         drafts = self._speculator.draft([part.job for part in step.streams], spare_rows)
@@ -157,8 +155,11 @@ class Scheduler:
         for part in step.parts:
             if part.samples:
                 part.masks = part.job.constrain(part.drafts)
-        if self._backend.limits.pads_drafts:
-            _leave_room_for_padding([part for part in step.streams if part.drafts], spare_rows)
+        if self._limits.pads_drafts:  # Leave room for the backend to pad these drafts to the longest.
+            drafting = [part for part in step.streams if part.drafts]
+            for part in drafting:
+                length = spare_rows // len(drafting)
+                del part.drafts[length:], part.masks[length + 1 :]
 
     def apply(self, step: Step, results: list[list[Sample]]) -> list[Output]:
         outputs = []
@@ -175,10 +176,10 @@ class Scheduler:
     def commit(self, step: Step, outputs: list[Output]) -> None:
         """Put every sequence in order. Only after this may an ending be reported, or a slot reused."""
         dropped = [part.dropped for part in step.parts]
-        if any(dropped) or self._backend.limits.drafter == "mtp":
+        if any(dropped) or self._limits.drafter == "mtp":
             self._backend.commit(dropped)
         for part in step.parts:
-            self._cache.extend(part.job.claim, len(part.known) + len(part.drafts) - part.dropped)
+            self._cache.extend(part.job, len(part.known) + len(part.drafts) - part.dropped)
             if part.forced:
                 part.job.start_sampling()
         for output in outputs:
@@ -188,7 +189,7 @@ class Scheduler:
     def handle_full_cache(self) -> list[int]:
         """The run found no room, whatever our own count of cells says. Return any paused requests."""
         self._cache_was_full = True  # Or the next plan would undo this at once.
-        return [] if self._cache.evict_one() else [self._pause()]
+        return [] if self._cache.evict_one() else [self._admission.pause_least_urgent()]
 
     def record(self, step: Step, seconds: float) -> None:
         drafts = [len(part.drafts) for part in step.streams]
@@ -198,24 +199,21 @@ class Scheduler:
             self._speculator.record(drafts, seconds)
 
     def _seated(self, *, streaming: bool) -> list[Job]:
-        jobs = [
-            job for job in self._admission.admitted if job.claim.slot and (job.remaining == 1) == streaming
-        ]
+        jobs = [job for job in self._admission.admitted if job.slot and (job.remaining == 1) == streaming]
         # In slot order, llama.cpp can more often reuse the last step's graph.
-        return sorted(jobs, key=lambda job: job.claim.index)
+        return sorted(jobs, key=lambda job: job.slot_index)
 
     def _should_take_turns(self, streams: list[Job], prefilling: list[Job]) -> bool:
         """On a CPU, every row of a tile attends to every cell of the batch, masked or not. Beside long
         streams that costs a chunk more than reading the weights a second time does."""
         if not (
             streams
-            and self._backend.limits.on_cpu
+            and self._limits.on_cpu
             and sum(job.remaining for job in prefilling) + len(streams) >= TILE_ROWS
         ):
             return False
-        chunks = [job.claim for job in prefilling]
-        together = self._cache.cells_of([*chunks, *(job.claim for job in streams)])
-        return together - self._cache.cells_of(chunks) > _MOST_MASKED_CELLS
+        masked_cells = self._cache.cells_of(prefilling + streams) - self._cache.cells_of(prefilling)
+        return masked_cells > _MOST_MASKED_CELLS
 
     def _add_chunks(self, step: Step, prefilling: list[Job], most_rows: int) -> None:
         streams = len(step.streams)
@@ -223,32 +221,19 @@ class Scheduler:
         self._cache.make_room(rows)
         rows = min(rows, self._cache.free_cells) - streams
         for job in sorted(prefilling, key=_prefill_order):
-            size = min(rows, self._cache.next_stop(job.claim) - job.computed)
+            size = min(rows, self._cache.next_stop(job) - job.computed)
             job.steps_passed_over = 0 if size else job.steps_passed_over + 1
             if size:
                 step.chunks.append(Part(job, job.tokens[job.computed : job.computed + size].tolist()))
                 rows -= size
 
-    def _pause(self) -> int:
-        job = self._admission.pause_least_urgent()
-        self._unannounced.discard(job)
-        return job.request.request
-
     def _finish(self, job: Job) -> None:
         del self._jobs[job.request.request]
-        self._unannounced.discard(job)
         self._admission.remove(job)
-        self._cache.untrack(job.claim)
+        self._cache.untrack(job)
 
 
 def _prefill_order(job: Job) -> tuple[int, int, int]:
     """Jobs that have been passed over too often go first, then by priority, then the shortest."""
     starving = job.steps_passed_over if job.steps_passed_over >= _MOST_STEPS_PASSED_OVER else 0
     return -starving, -job.request.priority, job.remaining
-
-
-def _leave_room_for_padding(parts: list[Part], spare_rows: int) -> None:
-    """The backend will pad each of these streams' drafts to the longest."""
-    for part in parts:
-        length = spare_rows // len(parts)
-        del part.drafts[length:], part.masks[length + 1 :]

@@ -6,8 +6,8 @@ A guess never becomes output by itself: the request's own sampler has to choose 
 from collections.abc import Iterator
 
 from llama_actors.engine.backend import Backend
+from llama_actors.engine.cache.index import Tokens
 from llama_actors.engine.job import Job
-from llama_actors.engine.tokens import Tokens
 
 _MATCH_LENGTHS = (8, 4, 2)
 _MOST_SEARCHES = 16
@@ -29,12 +29,12 @@ def _continuation(tokens: Tokens, count: int) -> list[int]:
         at = len(data) - width - len(ending) + 1
         for _ in range(_MOST_SEARCHES):
             at = data.rfind(ending, 0, at + len(ending) - 1)
-            if at < 0 or at % width == 0:
+            if at < 0:
                 break
-        if at >= 0 and at % width == 0:
-            # A match close to the end means a loop, so what follows it repeats.
-            following = tokens[at // width + length :][:count].tolist()
-            return (following * count)[:count]
+            if at % width == 0:
+                # A match close to the end means a loop, so what follows it repeats.
+                following = tokens[at // width + length :][:count].tolist()
+                return (following * count)[:count]
     return []
 
 
@@ -64,7 +64,7 @@ class Speculator:
             spare_rows -= lengths[job]
         wanted = [(job, length or 1) for job, length in lengths.items() if length or probe]
         if wanted and self._has_head:
-            guesses = self._backend.draft([(job.claim.index, job.tokens[-1], count) for job, count in wanted])
+            guesses = self._backend.draft([(job.slot_index, job.tokens[-1], count) for job, count in wanted])
         else:
             guesses = [_continuation(job.tokens, count) for job, count in wanted]
         for (job, _), guess in zip(wanted, guesses, strict=True):

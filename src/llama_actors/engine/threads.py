@@ -4,14 +4,13 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from llama_actors.errors import LoadError
 
 Result = TypeVar("Result")
 
-_IDLE_SECONDS = 0.02
 _STACK_BYTES = 8 << 20  # Some platforms give a thread too little for llama.cpp's graphs.
 _stack_size_lock = threading.Lock()
 
@@ -70,15 +69,6 @@ def _do(work: Callable[[], Result], future: Future[Result]) -> None:
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
-
-
-def wait_for_work(queue: SimpleQueue[Result], on_idle: Callable[[], None]) -> Result:
-    """Like `queue.get()`, but calls `on_idle` if work is slow to come."""
-    try:
-        return queue.get(timeout=_IDLE_SECONDS)
-    except Empty:
-        on_idle()
-        return queue.get()
 
 
 def failure_and_traceback(work: Callable[[], None]) -> tuple[str | None, str]:

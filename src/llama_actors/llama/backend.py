@@ -1,76 +1,40 @@
 """llama.cpp under an engine: the weights that a host opens contexts on, and a context as a backend."""
 
 import hashlib
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from llama_actors import _native
-from llama_actors.engine.backend import Blob, Entry, Masks, Outcome, StateLost
+from llama_actors.engine.backend import StateLost
 from llama_actors.engine.grammar import GrammarCompiler
 from llama_actors.engine.host import ModelHost
-from llama_actors.engine.protocol import Command, ContextSettings, Event, HostSpec, Limits, Sample, Sampling
+from llama_actors.engine.protocol import (
+    Command,
+    ContextSettings,
+    Event,
+    HostSpec,
+    Level,
+    Limits,
+    Logged,
+    Sampling,
+    WeightsSettings,
+)
 from llama_actors.errors import LoadError
 from llama_actors.llama import sizing
-from llama_actors.llama.devices import all_devices, choose_gpus, room_for_cache
-from llama_actors.llama.weights import LazyWeights, check_files, identity
+from llama_actors.llama.devices import choose_gpus, room_for_cache
+from llama_actors.llama.rpc_client import leaving_if_stalled
+from llama_actors.llama.weights import Loaded, check_files, identity, load_weights
 
 _ADAPTIVE_DRAFT_TOKENS = 15
 _ADAPTIVE_DRAFT_TOKENS_WITH_STATE = 3
 """For an MTP head, which drifts; and for recurrent models, which keep a state for every draft."""
-
-
-class LlamaContext:
-    def __init__(self, model: _native.Model, context: _native.Context, limits: Limits) -> None:
-        self.limits = limits
-        self.end_tokens = frozenset(model.end_tokens())
-        self._model = model
-        self._context = context
-
-    @property
-    def pulse(self) -> int:
-        return self._context.pulse
-
-    def set_interrupted(self, value: bool) -> None:
-        self._context.set_interrupted(value)
-
-    def piece(self, token: int, *, control: bool) -> bytes:
-        return self._model.piece(token, special=control)
-
-    def start_sampling(self, slot: int, sampling: Sampling, history: Sequence[int], produced: int) -> None:
-        self._context.start_sampling(slot, _native.SamplerParameters(**asdict(sampling)), history, produced)
-
-    def draft(self, requests: Sequence[tuple[int, int, int]]) -> list[list[int]]:
-        return self._context.draft(requests)
-
-    def run(self, entries: Sequence[Entry], masks: Masks) -> tuple[Outcome, list[list[Sample]]]:
-        return self._context.run(entries, masks)
-
-    def commit(self, dropped: Sequence[int]) -> None:
-        self._context.commit(dropped)
-
-    def rewind(self, slot: int, length: int, checkpoint: Blob | None) -> None:
-        with _losing_state():
-            self._context.rewind(slot, length, checkpoint)
-
-    def copy(self, source: int, target: int) -> None:
-        with _losing_state():
-            self._context.copy(source, target)
-
-    def deduplicate(self, source: int, target: int, length: int) -> None:
-        self._context.deduplicate(source, target, length)
-
-    def checkpoint(self, slot: int) -> Blob:
-        return self._context.checkpoint(slot)
-
-    def save(self, slot: int) -> Blob:
-        return self._context.save(slot)
-
-    def restore(self, slot: int, state: Blob) -> None:
-        with _losing_state():
-            self._context.restore(slot, state)
+_LEVELS: dict[str, Level] = {"debug": "debug", "warning": "info", "error": "error"}
+"""llama.cpp warns of much that is as it should be, such as a cache larger than one context."""
 
 
 @contextmanager
@@ -81,6 +45,26 @@ def _losing_state() -> Iterator[None]:
         raise StateLost(str(error)) from None
 
 
+class LlamaContext(_native.Context):
+    """The native context is already most of a `Backend`."""
+
+    limits: Limits
+
+    def __init__(
+        self, model: _native.Model, parameters: _native.ContextParameters, head: _native.Model | None
+    ) -> None:
+        super().__init__(model, parameters, head)
+        self.end_tokens = frozenset(model.end_tokens())
+        self.piece = model.piece
+
+    def start_sampling(self, slot: int, sampling: Sampling, history: Sequence[int], produced: int) -> None:  # type: ignore[override]
+        super().start_sampling(slot, _native.SamplerParameters(**asdict(sampling)), history, produced)
+
+    rewind = _losing_state()(_native.Context.rewind)
+    copy = _losing_state()(_native.Context.copy)
+    restore = _losing_state()(_native.Context.restore)
+
+
 class ModelHostSpec(HostSpec, frozen=True):
     commands = Command
     events = Event
@@ -89,20 +73,60 @@ class ModelHostSpec(HostSpec, frozen=True):
         return ModelHost(LlamaWeights(self.weights), self.weights, emit)
 
 
-class LlamaWeights(LazyWeights):
-    _grammars: GrammarCompiler | None = None
+class LlamaWeights:
+    """Loaded by whichever thread first wants a context."""
+
+    def __init__(self, settings: WeightsSettings) -> None:
+        self.settings = settings
+        self._monitor = _native.LoadMonitor()
+        self._lock = threading.Lock()  # Making a context can write to the model's parameters.
+        self._loaded: Loaded | None = None
+        self._grammars_lock = threading.Lock()
+        self._grammars: GrammarCompiler | None = None
+
+    @property
+    def loaded_percent(self) -> int:
+        return int(self._monitor.fraction * 100)
+
+    def release_threads(self) -> None:
+        _native.release_compute_threads()
+
+    def cancel_load(self) -> None:
+        self._monitor.cancel()
 
     def unload(self) -> None:
-        super().unload()
-        self._grammars = None
+        self._loaded = self._grammars = None
+
+    def drain_log(self) -> list[Logged]:
+        return [Logged(_LEVELS[level], "llama.cpp", {"line": line}) for level, line in _native.drain_log()]
 
     def grammars(self) -> GrammarCompiler:
-        with self.exclusively() as (model, _):
+        with self._grammars_lock:
             if self._grammars is None:
+                assert self._loaded
+                model, _ = self._loaded
                 pieces = [model.piece(token, special=True) for token in range(model.vocabulary_size)]
                 tokenize = partial(model.tokenize, special=False)
                 self._grammars = GrammarCompiler(pieces, model.control_tokens(), model.end_tokens(), tokenize)
             return self._grammars
+
+    @contextmanager
+    def exclusively(self) -> Iterator[Loaded]:
+        """Lend the weights to one thread. What llama.cpp refuses becomes a `LoadError`."""
+        with self._lock:
+            check_files(self.settings)
+            if self._loaded is None:
+                loaded = load_weights(self.settings, self._monitor)
+                check_files(self.settings)  # Loading takes long enough for a file to change under it.
+                self._loaded = loaded
+            try:
+                with leaving_if_stalled(self.settings, self._monitor):
+                    yield self._loaded
+            except (_native.NativeError, ValueError) as error:
+                reason = str(error)
+                if "alloc" in reason:  # llama.cpp has no error codes.
+                    reason += "; lower context_size, cache_size, batch_size or gpu_layers"
+                raise LoadError(f"cannot open {os.fsdecode(self.settings.parts[0])}: {reason}") from None
 
     def open(self, settings: ContextSettings) -> LlamaContext:
         with self.exclusively() as (model, head):
@@ -117,18 +141,16 @@ class LlamaWeights(LazyWeights):
         parameters = _parameters(settings)
         bytes_per_token, recurrent_bytes, window_bytes = _measure(model, parameters)
         if head:
-            try:
-                _native.Context(
-                    model, parameters, head
-                )  # This small context has just worked without the head.
+            try:  # This small context has just worked without the head, so a failure is the head's.
+                _native.Context(model, parameters, head)
             except _native.NativeError as error:
-                raise self.refusal(f"{error}; give this model's own head, or set speculation='off'") from None
+                raise ValueError(f"{error}; give this model's own head, or set speculation='off'") from None
         drafts = settings.draft_tokens
         if drafts is None:
             drafts = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if head or recurrent_bytes else _ADAPTIVE_DRAFT_TOKENS
         footprint = sizing.Footprint(bytes_per_token, recurrent_bytes * (1 + drafts) + window_bytes)
         memory_bytes = sizing.memory_bytes()
-        gpus = choose_gpus(self.settings, all_devices())
+        gpus = choose_gpus(self.settings, _native.devices())
         room = room_for_cache(
             self.settings,
             gpus,
@@ -136,27 +158,24 @@ class LlamaWeights(LazyWeights):
             weights_bytes=model.size_bytes,
             memory_bytes=memory_bytes,
         )
-        sizes = sizing.choose_sizes(settings, model.trained_context, footprint, room.budget_bytes)
+        drafting = replace(settings, draft_tokens=drafts)
+        sizes = sizing.choose_sizes(drafting, model.trained_context, footprint, room.budget_bytes)
         sizing.check_fits(sizes, footprint, room)
 
         parameters.cache_size = sizes.cache_size
         parameters.sequences = sizes.slots
         parameters.draft_tokens = drafts
-        parameters.batch_size = max(settings.batch_size, sizes.slots + drafts + 1)
-        context = _native.Context(model, parameters, head)
+        parameters.batch_size = sizes.batch_size
+        context = LlamaContext(model, parameters, head)
         if settings.draft_tokens and not context.max_drafts:
             raise LoadError("llama.cpp cannot take drafts back on this architecture; set speculation='off'")
         ram_cache_bytes = settings.ram_cache_bytes
         if ram_cache_bytes is None:
             ram_cache_bytes = min(1 << 30, memory_bytes // 16 // self.settings.neighbours)
-        limits = Limits(
-            context_size=sizes.context_size,
-            slots=sizes.slots,
-            cache_size=sizes.cache_size,
-            batch_size=parameters.batch_size,
+        context.limits = replace(
+            sizes,
             threads=parameters.threads,
             ram_cache_bytes=ram_cache_bytes,
-            bytes_per_token=bytes_per_token,
             on_cpu=self.settings.gpu_layers == 0 or not gpus,
             rewindable=context.rewindable,
             drafter=("mtp" if head else "prompt_lookup") if context.max_drafts else None,
@@ -166,7 +185,7 @@ class LlamaWeights(LazyWeights):
             parameters=model.parameters,
             weights_bytes=model.size_bytes,
         )
-        return LlamaContext(model, context, limits)
+        return context
 
     def _fingerprint(self, context: _native.Context, settings: ContextSettings) -> str:
         """The native fingerprint covers the state's layout and version. This adds what decides its values."""

@@ -1,7 +1,7 @@
 """The devices of this build, which of them hold a model's layers, and the room left for its cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from llama_actors import _native
 from llama_actors._native import Device
@@ -12,13 +12,13 @@ GPU_ADVICE = "reinstall with CMAKE_ARGS='-DGGML_CUDA=ON' (or -DGGML_VULKAN=ON) a
 _GPU_MEMORY_FACTOR = 4
 """The defaults take a modest part of a machine's memory, but little else wants what is left on a GPU."""
 
+all_devices = _native.devices
 has_gpu = _native.supports_gpu
 backend_features = _native.backend_features
 llama_version = _native.version
 
 
-@dataclass(frozen=True)
-class Room:
+class Room(NamedTuple):
     """Both sizes are of the whole cache, of which each device holds its layers' part."""
 
     budget_bytes: int
@@ -26,10 +26,6 @@ class Room:
     most_bytes: int
     tightest: str
     """Who could not hold its part of more than `most_bytes`."""
-
-
-def all_devices() -> list[Device]:
-    return _native.devices()
 
 
 def gpus_among(devices: Sequence[Device]) -> list[Device]:

@@ -5,19 +5,19 @@ import os
 import socket
 import stat
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from llama_actors import _native
 from llama_actors.engine.threads import start_thread
-from llama_actors.llama.devices import all_devices, gpus_among
+from llama_actors.llama.devices import gpus_among
 
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 """A minute in all. The first is Linux's name for what the second is on macOS."""
 
 
 def devices_to_serve(names: list[str]) -> list[_native.Device]:
-    devices = all_devices()
+    devices = _native.devices()
     if not names:
         return gpus_among(devices) or [device for device in devices if device.kind == "cpu"]
     by_name = {device.name: device for device in devices}
@@ -54,39 +54,33 @@ def start_server(host: str, port: int, devices: Sequence[str], threads: int) -> 
             _native.serve_rpc(f"{host}:{port}", devices, threads)
 
     thread = start_thread("rpc-server", serve)
-    while thread.is_alive() and not (_own_sockets(port) and _accepts(host, port)):
+    while thread.is_alive() and not (any(_own_sockets(port)) and _accepts(host, port)):
         thread.join(0.01)
-    for descriptor in _own_sockets(port):
-        _drop_vanished_clients(descriptor)
+    _drop_vanished_clients(port)
     return thread
 
 
-def _own_sockets(port: int) -> list[int]:
-    """The descriptors that are bound to a port. llama.cpp does not hand them out."""
-    found = []
+def _own_sockets(port: int) -> Iterator[socket.socket]:
+    """Duplicates of this process's sockets on a port. llama.cpp does not hand them out."""
     for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208 (only the numbers matter)
-        with suppress(OSError), _duplicate(descriptor) as own:
-            if own.getsockname()[1:] == (port,):
-                found.append(descriptor)
-    return found
+        with suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as own:
+                    if own.getsockname()[1:] == (port,):
+                        yield own
 
 
-def _drop_vanished_clients(descriptor: int) -> None:
+def _drop_vanished_clients(port: int) -> None:
     """The server has one client at a time, so one that lost its power or network would hold it for ever.
 
     Connections inherit these options from the socket that listens.
     """
-    with suppress(OSError), _duplicate(descriptor) as own:  # It may be a connection that has just closed.
-        own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _KEEPALIVE.items():
-            if hasattr(socket, name):
-                own.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-def _duplicate(descriptor: int) -> socket.socket:
-    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-        raise OSError(errno.ENOTSOCK, "not a socket")
-    return socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM)
+    for own in _own_sockets(port):
+        with suppress(OSError):  # It may be a connection that has just closed.
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEPALIVE.items():
+                if hasattr(socket, name):
+                    own.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _accepts(host: str, port: int) -> bool:

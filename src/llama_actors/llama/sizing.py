@@ -2,10 +2,10 @@
 
 import math
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from llama_actors.engine.protocol import ContextSettings
+from llama_actors.engine.protocol import ContextSettings, Limits
 from llama_actors.errors import LoadError
 from llama_actors.llama.devices import Room
 
@@ -14,23 +14,15 @@ _USUAL_CACHE_TOKENS = 16384
 _LEAST_CACHE_TOKENS = 2048
 
 
-@dataclass(frozen=True)
-class Footprint:
+class Footprint(NamedTuple):
     bytes_per_token: int
     bytes_per_slot: int
     """Recurrent state and sliding windows, which do not grow with the sequence."""
 
 
-@dataclass(frozen=True)
-class Sizes:
-    context_size: int
-    slots: int
-    cache_size: int
-
-
 def choose_sizes(
     settings: ContextSettings, trained_context: int, footprint: Footprint, memory_bytes: int
-) -> Sizes:
+) -> Limits:
     """Defaults spend about an eighth of the memory on the KV cache, and a sixteenth on per-slot state."""
     slots = settings.slots or _clamp(memory_bytes // 16 // max(footprint.bytes_per_slot, 1), 1, _USUAL_SLOTS)
     affordable = memory_bytes // 8 // max(footprint.bytes_per_token, 1)
@@ -38,10 +30,11 @@ def choose_sizes(
     longest = int(trained_context * (settings.rope_factor or 1)) or usual
     context_size = settings.context_size or min(longest, settings.cache_size or usual)
     cache_size = settings.cache_size or max(context_size, min(slots * context_size, usual))
-    return Sizes(context_size, slots, cache_size)
+    batch_size = max(settings.batch_size, slots + (settings.draft_tokens or 0) + 1)
+    return Limits(context_size, slots, cache_size, batch_size, bytes_per_token=footprint.bytes_per_token)
 
 
-def check_fits(sizes: Sizes, footprint: Footprint, room: Room) -> None:
+def check_fits(sizes: Limits, footprint: Footprint, room: Room) -> None:
     """llama.cpp writes to all of its cache at once, and the system would kill the process for it."""
     needed = sizes.cache_size * footprint.bytes_per_token + sizes.slots * footprint.bytes_per_slot
     if needed > room.most_bytes:

@@ -3,6 +3,9 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+
+from msgspec.structs import replace
 
 from llama_actors.engine.backend import Blob, Entry, Masks, Outcome
 from llama_actors.engine.grammar import GrammarCompiler
@@ -80,25 +83,17 @@ class ScriptedWeights:
     def __init__(self, replies: Mapping[int, list[int]], faults: Faults) -> None:
         self._replies = replies
         self._faults = faults
-        self._grammars = GrammarCompiler(PIECES, [START], [END], encode)
 
     def open(self, settings: ContextSettings) -> "ScriptedContext":
         self._faults.load()
         sizes = sizing.choose_sizes(settings, _TRAINED_CONTEXT, sizing.Footprint(1, 0), 1 << 30)
-        limits = Limits(
-            context_size=sizes.context_size,
-            slots=sizes.slots,
-            cache_size=sizes.cache_size,
-            batch_size=max(settings.batch_size, sizes.slots + 1),
-            ram_cache_bytes=_RAM_CACHE_BYTES
-            if settings.ram_cache_bytes is None
-            else settings.ram_cache_bytes,
-            bytes_per_token=1,
-        )
-        return ScriptedContext(limits, self._replies, self._faults)
+        ram_cache_bytes = _RAM_CACHE_BYTES if settings.ram_cache_bytes is None else settings.ram_cache_bytes
+        return ScriptedContext(replace(sizes, ram_cache_bytes=ram_cache_bytes), self._replies, self._faults)
 
-    def grammars(self) -> GrammarCompiler:
-        return self._grammars
+    @staticmethod
+    @cache
+    def grammars() -> GrammarCompiler:
+        return GrammarCompiler(PIECES, [START], [END], encode)
 
     def release_threads(self) -> None: ...
     def cancel_load(self) -> None: ...
@@ -123,7 +118,7 @@ class ScriptedContext:
         self._interrupted = value
         self._faults.wake()
 
-    def piece(self, token: int, *, control: bool) -> bytes:
+    def piece(self, token: int, special: bool) -> bytes:
         return PIECES[token]
 
     def start_sampling(self, slot: int, sampling: Sampling, history: Sequence[int], produced: int) -> None:

@@ -56,7 +56,7 @@ class Watch:
 def watching() -> Iterator[Watch]:
     watch = Watch()
     with pytest.MonkeyPatch.context() as patch:
-        for name, method in inspect.getmembers(LlamaContext, inspect.isfunction):
+        for name, method in inspect.getmembers(LlamaContext, callable):
             if not name.startswith("_") and name not in _FROM_ANY_THREAD:
                 patch.setattr(LlamaContext, name, watch.guarded(method))
         structlog.configure(processors=[watch.hear])

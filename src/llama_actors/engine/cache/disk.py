@@ -12,7 +12,8 @@ import struct
 import threading
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from array import array
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -23,10 +24,9 @@ from typing import BinaryIO
 import msgspec
 
 from llama_actors.engine.backend import Blob
-from llama_actors.engine.cache.index import Prefix, Snapshot, SnapshotIndex
+from llama_actors.engine.cache.index import Prefix, Snapshot, SnapshotIndex, Tokens
 from llama_actors.engine.protocol import Level, Logged
 from llama_actors.engine.threads import WorkQueue, encodable
-from llama_actors.engine.tokens import Tokens, pack
 from llama_actors.errors import LoadError
 
 _MAGIC = b"LLAKV\x00\x00\x01"  # The last byte is the format's version.
@@ -58,9 +58,7 @@ class Header(msgspec.Struct, frozen=True):
 
     @property
     def tokens(self) -> Tokens:
-        tokens = pack()
-        tokens.frombytes(self.token_bytes)
-        return tokens
+        return array("i", self.token_bytes)
 
     @property
     def file_size(self) -> int:
@@ -68,14 +66,10 @@ class Header(msgspec.Struct, frozen=True):
         return _PREAMBLE.size + len(msgspec.msgpack.encode(self)) + body + _CHECKSUM.size
 
 
-def encode(header: Header, snapshot: Snapshot) -> Iterator[Blob]:
+def encode(header: Header, snapshot: Snapshot) -> list[Blob]:
     encoded = msgspec.msgpack.encode(header)
-    yield _PREAMBLE.pack(_MAGIC, len(encoded), zlib.crc32(encoded)) + encoded
-    checksum = 0
-    for blob in (snapshot.state, *snapshot.checkpoints.values()):
-        checksum = zlib.crc32(blob, checksum)
-        yield blob
-    yield _CHECKSUM.pack(checksum)
+    body = [snapshot.state, *snapshot.checkpoints.values()]
+    return [_PREAMBLE.pack(_MAGIC, len(encoded), zlib.crc32(encoded)), encoded, *body, _checksum(body)]
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -94,12 +88,16 @@ def read_header(file: BinaryIO) -> Header:
 def read_body(file: BinaryIO, header: Header, scope: str) -> Snapshot:
     state = _read(file, header.state_size)
     checkpoints: dict[int, Blob] = {at: _read(file, size) for at, size in header.checkpoint_sizes.items()}
-    checksum = 0
-    for blob in (state, *checkpoints.values()):
-        checksum = zlib.crc32(blob, checksum)
-    if _read(file, _CHECKSUM.size) != _CHECKSUM.pack(checksum):
+    if _read(file, _CHECKSUM.size) != _checksum([state, *checkpoints.values()]):
         raise DamagedSnapshot("its state fails its checksum")
     return Snapshot(scope, header.owner, header.tokens, state, checkpoints)
+
+
+def _checksum(body: list[Blob]) -> bytes:
+    checksum = 0
+    for blob in body:
+        checksum = zlib.crc32(blob, checksum)
+    return _CHECKSUM.pack(checksum)
 
 
 def _read(file: BinaryIO, size: int) -> bytes:
@@ -109,32 +107,23 @@ def _read(file: BinaryIO, size: int) -> bytes:
     return data
 
 
-def erase_snapshots(folder: Path, owner: str) -> None:
-    """Delete a session's snapshots, whichever model or process wrote them. This blocks.
+def erase_snapshots(folder: Path, *owners: str) -> None:
+    """Delete these sessions' snapshots, whichever model or process wrote them. This blocks.
 
     Raises:
         OSError: One of them cannot be deleted. A missing folder is no error.
     """
-    _erase(folder, [owner])
-
-
-def _erase(folder: Path, owners: Collection[str]) -> None:
     for path in [*folder.glob(f"{_NAME_PATTERN}.kv"), *folder.glob(f"{_NAME_PATTERN}.part")]:
-        _add_owner_to_name(path)
+        try:  # Version 0.1 left the owner out of the name.
+            with suppress(OSError), path.open("rb") as file:
+                path.rename(path.with_stem(f"{path.stem}-{_digest(read_header(file).owner)}"))
+        except DamagedSnapshot:
+            _unlink(path)
     digests = set(map(_digest, owners))
     for path in list(folder.glob(f"{_NAME_PATTERN}-*")):
         if path.stem.rpartition("-")[2] in digests:
             for suffix in (".part", ".kv"):  # In this order, since a writer may be about to rename it.
                 path.with_suffix(suffix).unlink(missing_ok=True)
-
-
-def _add_owner_to_name(path: Path) -> None:
-    """Version 0.1 left the owner out."""
-    try:
-        with suppress(OSError), path.open("rb") as file:
-            path.rename(path.with_stem(f"{path.stem}-{_digest(read_header(file).owner)}"))
-    except DamagedSnapshot:
-        _unlink(path)
 
 
 class SnapshotFile(Prefix):
@@ -233,7 +222,7 @@ class SnapshotFolder:
             forgetting, self._to_forget = self._to_forget, set()
         self._scanned_at = time.monotonic()
         try:
-            _erase(self._path, forgetting)
+            erase_snapshots(self._path, *forgetting)
         except OSError as error:
             self._log(Logged("warning", "snapshot not erased", {"reason": str(error)}))
         for path in self._path.glob(f"{_NAME_PATTERN}*.part"):
@@ -245,8 +234,8 @@ class SnapshotFolder:
         found = filter(None, map(self._inspect, names - self._known.keys()))
         oldest_first = sorted(found, key=lambda entry: entry.used_at)
         with self._lock:
-            for entry in filter(self._index.__contains__, vanished):
-                self._index.remove(entry)
+            for entry in vanished:
+                self._index.discard(entry)
             unwanted = []
             for entry in oldest_first:
                 self._known[entry.path.name] = entry
@@ -303,8 +292,7 @@ class SnapshotFolder:
             self._discard(entry.path, error, entry)
             return None
         with self._lock:
-            if entry in self._index:
-                self._index.touch(entry)
+            self._index.touch(entry)
         return snapshot
 
     def _discard(self, path: Path, reason: Exception, entry: SnapshotFile | None = None) -> None:
@@ -312,9 +300,9 @@ class SnapshotFolder:
         level: Level = "debug" if isinstance(reason, FileNotFoundError) else "warning"
         self._log(Logged(level, "snapshot dropped", {"file": path.name, "reason": str(reason)}))
         _unlink(path)
-        with self._lock:
-            if entry and entry in self._index:
-                self._index.remove(entry)
+        if entry:
+            with self._lock:
+                self._index.discard(entry)
 
 
 def _key(fingerprint: str, scope: str) -> str:

@@ -1,14 +1,32 @@
-"""An index of saved prefixes that finds the longest match, and knows which to let go first."""
+"""Prefixes of tokens, and an index of saved ones that finds the longest match and the least used."""
 
+from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Collection, Iterable
+from typing import Generic, TypeAlias, TypeVar
 
 from llama_actors.engine.backend import Blob
-from llama_actors.engine.tokens import Tokens, common_length
 
 _NEIGHBOURS = 8
+
+Tokens: TypeAlias = "array[int]"
+"""An array takes a ninth of a list's memory, and is compared at C speed."""
+
+
+def pack(tokens: Iterable[int] = ()) -> Tokens:
+    return array("i", tokens)
+
+
+def common_length(a: Tokens, b: Tokens) -> int:
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if a[low:middle] == b[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
 
 
 class Prefix:
@@ -50,12 +68,8 @@ class SnapshotIndex(Generic[Item]):
     def __init__(self) -> None:
         self.size = 0
         self._sorted: list[Item] = []
-        self._by_use: OrderedDict[Item, None] = OrderedDict()
+        self._by_use: OrderedDict[Item, None] = OrderedDict()  # The least recently used is first.
         self._by_owner: dict[str, Item] = {}
-
-    def __iter__(self) -> Iterator[Item]:
-        """Least recently used first."""
-        return iter(self._by_use)
 
     def __contains__(self, item: Item) -> bool:
         return item in self._by_use
@@ -70,7 +84,9 @@ class SnapshotIndex(Generic[Item]):
         self.size += item.size
         return replaced
 
-    def remove(self, item: Item) -> None:
+    def discard(self, item: Item) -> None:
+        if item not in self:
+            return
         del self._sorted[bisect_left(self._sorted, _key(item), key=_key)]
         del self._by_use[item]
         if item.owner:
@@ -80,18 +96,19 @@ class SnapshotIndex(Generic[Item]):
     def remove_owner(self, owner: str) -> list[Item]:
         if (item := self._by_owner.get(owner)) is None:
             return []
-        self.remove(item)
+        self.discard(item)
         return [item]
 
     def shrink(self, size: int) -> list[Item]:
         removed = []
         while self._by_use and self.size > size:
-            removed.append(next(iter(self)))
-            self.remove(removed[-1])
+            removed.append(next(iter(self._by_use)))
+            self.discard(removed[-1])
         return removed
 
     def touch(self, item: Item) -> None:
-        self._by_use.move_to_end(item)
+        if item in self:
+            self._by_use.move_to_end(item)
 
     def near(self, scope: str, tokens: Tokens) -> list[Item]:
         """In sorted order the longest common prefix is adjacent, and the best checkpoint is nearby."""

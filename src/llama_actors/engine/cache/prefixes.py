@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, count
 
 from llama_actors.engine.backend import Backend, Blob, StateLost
 from llama_actors.engine.cache.disk import SnapshotFile, SnapshotFolder
-from llama_actors.engine.cache.index import Prefix, Snapshot, SnapshotIndex
-from llama_actors.engine.protocol import Logged
-from llama_actors.engine.tokens import Tokens, common_length, pack
+from llama_actors.engine.cache.index import Prefix, Snapshot, SnapshotIndex, Tokens, common_length, pack
+from llama_actors.engine.protocol import Gauges, Logged
 
 _WORTH_KEEPING_TOKENS = 64
 _CHECKPOINTS_PER_SLOT = 4
@@ -91,17 +90,21 @@ class Claim:
 
     scope: str
     owner: str | None
-    tokens: Tokens
     boundaries: set[int]
+    tokens: Tokens = field(default_factory=pack)
     slot: Slot | None = None
     fetch: Future[Snapshot | None] | None = None
     keep: Tokens | None = None
     """If its owner has been forgotten, the only tokens that may outlast it."""
 
     @property
-    def index(self) -> int:
+    def slot_index(self) -> int:
         assert self.slot
         return self.slot.index
+
+    @property
+    def computed(self) -> int:
+        return len(self.slot.tokens) if self.slot else 0
 
 
 class PrefixCache:
@@ -127,21 +130,17 @@ class PrefixCache:
         return self._slots.cells - self._slots.used
 
     @property
-    def kv_bytes(self) -> int:
-        return self._slots.used * self._limits.bytes_per_token
-
-    @property
-    def ram_bytes(self) -> int:
-        return self._ram.size + self._checkpoint_bytes()
-
-    @property
-    def disk_bytes(self) -> int:
-        return self._folder.size if self._folder else 0
+    def gauges(self) -> Gauges:
+        return Gauges(
+            kv_bytes=self._slots.used * self._limits.bytes_per_token,
+            ram_bytes=self._ram.size + self._checkpoint_bytes(),
+            disk_bytes=self._folder.size if self._folder else 0,
+        )
 
     def reclaimable_cells(self) -> int:
         return self._slots.cells - self._slots.cells_of([slot for slot in self._slots.all if slot.busy])
 
-    def cells_of(self, claims: list[Claim]) -> int:
+    def cells_of(self, claims: Sequence[Claim]) -> int:
         return self._slots.cells_of([claim.slot for claim in claims if claim.slot])
 
     def reusable(self, claim: Claim) -> int:
@@ -171,8 +170,8 @@ class PrefixCache:
             self._fill(slot, source, length)
         except StateLost as error:
             self._lose(slot, error)
-            if isinstance(source, Snapshot) and source in self._ram:
-                self._ram.remove(source)
+            if isinstance(source, Snapshot):
+                self._ram.discard(source)
         slot.scope, slot.owner, slot.paused = claim.scope, claim.owner, False
         self._enforce_ram_budget()
         return True
@@ -186,9 +185,8 @@ class PrefixCache:
 
     def next_stop(self, claim: Claim) -> int:
         """Where a chunk of the claim's tokens has to end, either for a checkpoint or because they end."""
-        assert claim.slot
         stops = () if self._limits.rewindable else claim.boundaries
-        return min([len(claim.tokens), *(at for at in stops if at > len(claim.slot.tokens))])
+        return min([len(claim.tokens), *(at for at in stops if at > claim.computed)])
 
     def extend(self, claim: Claim, count: int) -> None:
         """Note that the backend has computed the claim's next tokens."""
@@ -236,15 +234,11 @@ class PrefixCache:
         if self._folder:
             for claim in chain.from_iterable(self._claims.values()):
                 self.release(claim)
-            self._move_ram_to(self._folder)
             for slot in self._slots.all:  # One at a time, so that RAM never holds them all.
                 self._save_to_ram(slot)
                 self._rewind(slot, 0)
-                self._move_ram_to(self._folder)
-
-    def _move_ram_to(self, folder: SnapshotFolder) -> None:
-        for snapshot in self._ram.shrink(0):
-            folder.put(self._limits.fingerprint, snapshot, may_wait=True)
+                for snapshot in self._ram.shrink(0):
+                    self._folder.put(self._limits.fingerprint, snapshot, may_wait=True)
 
     def _best(self, claim: Claim) -> tuple[Prefix | None, int]:
         in_slots = [slot for slot in self._slots.all if slot.tokens and slot.scope == claim.scope]
@@ -303,10 +297,9 @@ class PrefixCache:
             self._backend.restore(slot.index, source.state)
             self._slots.extend(slot, source.tokens)
             slot.checkpoints = source.checkpoints.copy()
-            if source in self._ram:
-                self._ram.touch(source)
-                if length == len(source.tokens) and not source.owner:  # The slot now holds all of it.
-                    self._ram.remove(source)
+            self._ram.touch(source)
+            if length == len(source.tokens) and not source.owner:  # The slot now holds all of it.
+                self._ram.discard(source)
         self._rewind(slot, length)
         if isinstance(source, Snapshot) and self._limits.rewindable:
             self._deduplicate(slot, source.scope)
