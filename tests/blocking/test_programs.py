@@ -89,6 +89,37 @@ with blocking.open_model(sys.argv[1], threads=1, isolation="process") as model:
     assert run(program, dense) == ["True", "True", "True", "child", "0 length 0"]
 
 
+@pytest.mark.parametrize("patched", ["before", "after"])
+def test_it_works_under_nest_asyncio_and_keeps_its_worker_threads(patched):
+    program = """
+import asyncio, nest_asyncio
+from llama_actors import ToolCall
+
+threads = set()
+
+def note() -> str:
+    threads.add(threading.current_thread())
+    return "noted"
+
+def ask():
+    with blocking.open_model(Script([ToolCall("note"), "ok"])) as model:
+        print(model.session("a").send("hi", tools=[note]).text)
+
+async def cell():
+    ask()
+
+if sys.argv[1] == "after":
+    ask()
+loop = asyncio.new_event_loop()
+nest_asyncio.apply(loop)
+loop.run_until_complete(cell())
+loop.close()
+time.sleep(0.2)
+print(all(thread.is_alive() for thread in threads))
+"""
+    assert run(program, patched) == ["ok"] * (1 + (patched == "after")) + ["True"]
+
+
 def test_the_manuals_example_runs():
     text = (Path(__file__).parents[2] / "docs" / "blocking.md").read_text()
     example = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]

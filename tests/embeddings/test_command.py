@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from llama_actors.cli import app
-from llama_actors.cli.embed_input import Format, read_lines
+from llama_actors.cli.embed import Format, read_lines
 from tests.embeddings.encoders import WIDTH, mixed_texts
 
 LONG = "babe " * 600

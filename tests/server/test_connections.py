@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from llama_actors import open_embedder, open_model
-from llama_actors.server import create_app, exchange, limits, standalone
+from llama_actors.server import create_app, exchange, standalone
 from llama_actors.testing import Script, Topics
 from tests.embeddings.encoders import mixed_texts
 from tests.server.serving import HELLO, chat, collect, get, posting, serving, status_of, until_counted
@@ -108,7 +108,7 @@ async def test_a_body_over_the_limit_is_refused_declared_or_not(model):
 
 
 async def test_bodies_in_flight_share_one_budget(model, monkeypatch):
-    monkeypatch.setattr(limits, "SPARE_BODY_BYTES", 0)
+    monkeypatch.setattr(exchange, "SPARE_BODY_BYTES", 0)
     async with serving({"chat": model}, max_body_bytes=1000) as client:
         with gate():
             async with await chat(client, stream=True, user="x" * 600):
@@ -119,7 +119,7 @@ async def test_bodies_in_flight_share_one_budget(model, monkeypatch):
 
 
 async def test_an_upload_that_stalls_is_given_up(client, monkeypatch):
-    monkeypatch.setattr(limits, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.01)
     async with posting(client.base_url.port, b"{", framing="Content-Length: 100") as reader:
         assert await status_of(reader) == 408
 
@@ -185,7 +185,7 @@ async def test_a_client_that_never_reads_loses_its_connection(monkeypatch):
 
 
 async def test_an_upload_that_trickles_is_given_up(model, monkeypatch):
-    monkeypatch.setattr(limits, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.3)
     headers = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 99999\r\n\r\n"
     async with serving({"chat": model}) as client:
         await until_dropped(client.base_url.port, headers, b" ")

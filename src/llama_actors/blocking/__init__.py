@@ -4,8 +4,6 @@ Any number of threads may share a handle, and their requests batch together.
 """
 
 from llama_actors.blocking.embedder import Embedder, EmbeddingStream, open_embedder
-from llama_actors.blocking.model import Model, open_model
-from llama_actors.blocking.session import Session
-from llama_actors.blocking.stream import Stream
+from llama_actors.blocking.model import Model, Session, Stream, open_model
 
 __all__ = ["Embedder", "EmbeddingStream", "Model", "Session", "Stream", "open_embedder", "open_model"]

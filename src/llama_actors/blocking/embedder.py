@@ -8,7 +8,7 @@ from typing import Self, Unpack
 
 import llama_actors
 from llama_actors.actors import ChildStatus
-from llama_actors.blocking.lifetime import Lifetime
+from llama_actors.blocking.loop import Lifetime
 from llama_actors.embeddings.inputs import check_many
 from llama_actors.embeddings.options import EmbedderOptions, EmbedOptions, Overflow
 from llama_actors.embeddings.results import Array, EmbedderInfo, EmbedderStats, Embeddings, Ranked
@@ -39,7 +39,7 @@ class EmbeddingStream:
 
 
 class Embedder(Lifetime[llama_actors.Embedder]):
-    """`llama_actors.Embedder`, blocking. Any number of threads may use it, and their texts batch."""
+    """`llama_actors.Embedder`, blocking. Each method has the arguments and errors of its namesake there."""
 
     @property
     def info(self) -> EmbedderInfo:
@@ -48,7 +48,7 @@ class Embedder(Lifetime[llama_actors.Embedder]):
     def embed(self, texts: str | Iterable[str], **options: Unpack[EmbedOptions]) -> Array:
         """Return a float32 row for each text, in their order. One string gives one vector."""
         given = texts if isinstance(texts, str) else _listed("texts", texts)
-        return self._loop.wait(partial(self._handle.embed, given, **options))
+        return self._loop.wait(self._handle.embed, given, **options)
 
     def stream(
         self, texts: Iterable[str], *, chunk_size: int = 256, **options: Unpack[EmbedOptions]
@@ -56,9 +56,7 @@ class Embedder(Lifetime[llama_actors.Embedder]):
         """`embed`, in chunks, reading at most two of them ahead of the caller."""
         check_many("texts", texts)
         inbox = asyncio.Queue[list[str]]()
-        stream = self._loop.call(
-            partial(self._handle.stream, _drain(inbox), chunk_size=chunk_size, **options)
-        )
+        stream = self._loop.call(self._handle.stream, _drain(inbox), chunk_size=chunk_size, **options)
         return EmbeddingStream(self._chunks(stream, inbox, iter(texts), chunk_size))
 
     def rerank(
@@ -66,12 +64,14 @@ class Embedder(Lifetime[llama_actors.Embedder]):
     ) -> list[Ranked]:
         """Score each document against the query with a cross-encoder, and return them best first."""
         texts = _listed("documents", documents)
-        return self._loop.wait(partial(self._handle.rerank, query, texts, overflow=overflow))
+        return self._loop.wait(self._handle.rerank, query, texts, overflow=overflow)
 
     def stats(self) -> EmbedderStats:
+        """A snapshot of the load and the counters."""
         return self._loop.call(self._handle.stats)
 
     def tree(self) -> ChildStatus:
+        """A snapshot of the pool's actor."""
         return self._loop.call(self._handle.tree)
 
     def __repr__(self) -> str:
@@ -95,11 +95,15 @@ class Embedder(Lifetime[llama_actors.Embedder]):
                 yield chunk
                 feed()
         finally:
-            self._loop.soon(stream._close)
+            # This may run in the garbage collector, so it cannot wait.
+            self._loop.soon(lambda: asyncio.ensure_future(stream.__aexit__(None, None, None)))
 
 
 def open_embedder(source: StrPath, **options: Unpack[EmbedderOptions]) -> Embedder:
-    """Load a pool. Use it in a `with` block, or call its `close`, or leave that to the program's exit."""
+    """Load a pool, with the arguments and errors of `llama_actors.open_embedder`.
+
+    Use it in a `with` block, or call its `close`, or leave that to the program's exit.
+    """
     return Embedder(llama_actors.open_embedder(source, **options))
 
 

@@ -1,25 +1,148 @@
-"""A model. Messages are read on the caller's thread, since a database cursor may be what yields them."""
+"""A model, its sessions and its streams.
 
+Messages are read on the caller's thread, since a database cursor may be what yields them.
+"""
+
+import inspect
 from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
+
+import anyio
 
 import llama_actors
 from llama_actors.actors import ChildStatus
-from llama_actors.blocking.lifetime import Lifetime
-from llama_actors.blocking.session import Session, off_the_loop
-from llama_actors.blocking.stream import Stream
+from llama_actors.blocking.loop import Lifetime
+from llama_actors.errors import ContextOverflow
 from llama_actors.generation.options import RequestOptions
-from llama_actors.messages import Conversation, as_messages
+from llama_actors.messages import Conversation, Message, as_messages, request_messages
 from llama_actors.model.model import ModelInfo, Stats
 from llama_actors.model.options import ModelOptions
-from llama_actors.replies import Reply, Value
-from llama_actors.sessions.options import SessionOptions
+from llama_actors.replies import Event, Reply, Value
+from llama_actors.sessions.options import OverflowPolicy, SessionOptions, TurnOptions
 from llama_actors.validation import StrPath
 
 
+class Stream:
+    """Gives events and then `Done`, or raises. Leaving its `with` block cancels it.
+
+    One thread reads it, and any may cancel it. Ctrl-C during a read cancels it too.
+    """
+
+    def __init__(self, stream: llama_actors.Stream, model: Lifetime[Any]) -> None:
+        self._stream = stream
+        self._model = model
+        self._read: Future[Event | None] | None = None
+
+    def cancel(self) -> None:
+        """Stop generating. `Done` still follows, with the text so far. Calling it again does nothing."""
+        self._model._loop.soon(self._stream.cancel)
+
+    def accepted(self) -> None:
+        """Wait until the request is queued at the model, or raise its refusal."""
+        self._model._loop.wait(self._stream.accepted)
+
+    def __enter__(self) -> Self:
+        self._model._loop.wait(self._stream.__aenter__)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        # An interrupted read is kept for the next try, since it may already hold an event.
+        stream = self._stream
+        read = self._read = self._read or self._model._loop.submit(lambda: anext(stream, None))
+        try:
+            read.exception()
+        except BaseException:
+            self.cancel()
+            raise
+        self._read = None
+        if (event := read.result()) is None:
+            raise StopIteration
+        return event
+
+
+class Session:
+    """`llama_actors.Session`, blocking. Turns from several threads are taken one at a time."""
+
+    def __init__(self, session: llama_actors.Session, model: Lifetime[Any]) -> None:
+        self._session = session
+        self._model = model
+        self._loop = model._loop
+
+    @property
+    def name(self) -> str:
+        return self._session.name
+
+    @property
+    def history(self) -> list[Message]:
+        """A copy of the system prompt, if there is one, and of every finished turn."""
+        return self._loop.call(lambda: self._session.history)
+
+    def send(
+        self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
+    ) -> Reply[Value]:
+        """Take a turn. It is in the store before this returns."""
+        return self._loop.wait(self._session.send, request_messages(message), type=type, **options)
+
+    def stream(self, message: Conversation, *, type: Any = None, **options: Unpack[TurnOptions]) -> Stream:
+        """`send`, as events. The turn is in the store before `Done` is delivered."""
+        stream = self._loop.call(self._session.stream, request_messages(message), type=type, **options)
+        return Stream(stream, self._model)
+
+    def rewind(self, turns: int = 1) -> None:
+        """Erase the latest turns."""
+        self._loop.wait(self._session.rewind, turns)
+
+    def fork(self, name: str) -> "Session":
+        """Open a new session with this one's history and options. Unless dedicated, it reuses its cache."""
+        return Session(self._loop.wait(self._session.fork, name), self._model)
+
+    def export(self) -> str:
+        """The history as JSON, for `Model.import_session`."""
+        return self._loop.call(self._session.export)
+
+    def close(self) -> None:
+        """Stop the actor, after any turns already sent. The transcript stays, to be resumed by name."""
+        self._loop.wait(self._session.close)
+
+    def delete(self) -> None:
+        """Close the session, and erase its transcript and cached state."""
+        self._loop.wait(self._session.delete)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Session) and other._session is self._session
+
+    def __hash__(self) -> int:
+        return hash(self._session)
+
+    def __repr__(self) -> str:
+        return f"<blocking Session {self.name!r}>"
+
+
+def _off_the_loop(given: SessionOptions) -> SessionOptions:
+    """Keep the caller's own code from running on the loop, where it could not use the model."""
+    options = given.copy()
+    if (messages := options.get("messages")) is not None:
+        options["messages"] = as_messages(messages)
+    if callable(policy := options.get("on_overflow")):
+        options["on_overflow"] = partial(_in_thread, policy)
+    return options
+
+
+async def _in_thread(policy: OverflowPolicy, messages: list[Message], error: ContextOverflow) -> Conversation:
+    chosen = await anyio.to_thread.run_sync(policy, messages, error, abandon_on_cancel=True)
+    return await chosen if inspect.isawaitable(chosen) else chosen
+
+
 class Model(Lifetime[llama_actors.Model]):
-    """`llama_actors.Model`, blocking. Any number of threads may use it, and their requests batch."""
+    """`llama_actors.Model`, blocking. Each method has the arguments and errors of its namesake there."""
 
     @property
     def info(self) -> ModelInfo:
@@ -29,13 +152,12 @@ class Model(Lifetime[llama_actors.Model]):
         self, prompt: Conversation, *, type: type[Value] | None = None, **options: Unpack[RequestOptions]
     ) -> Reply[Value]:
         """Answer one user message, or a list of messages, through the model's chat template."""
-        return self._loop.wait(partial(self._handle.generate, as_messages(prompt), type=type, **options))
+        return self._loop.wait(self._handle.generate, request_messages(prompt), type=type, **options)
 
     def stream(self, prompt: Conversation, *, type: Any = None, **options: Unpack[RequestOptions]) -> Stream:
         """`generate`, as events."""
-        return Stream(
-            self._loop.call(partial(self._handle.stream, as_messages(prompt), type=type, **options)), self
-        )
+        stream = self._loop.call(self._handle.stream, request_messages(prompt), type=type, **options)
+        return Stream(stream, self)
 
     def complete(
         self,
@@ -45,31 +167,30 @@ class Model(Lifetime[llama_actors.Model]):
         **options: Unpack[RequestOptions],
     ) -> Reply[Value]:
         """Continue plain text, or token ids exactly as they are given. No template is applied."""
-        return self._loop.wait(partial(self._handle.complete, prompt, type=type, **options))
+        return self._loop.wait(self._handle.complete, prompt, type=type, **options)
 
     def stream_complete(
         self, prompt: str | Sequence[int], *, type: Any = None, **options: Unpack[RequestOptions]
     ) -> Stream:
         """`complete`, as events."""
-        return Stream(
-            self._loop.call(partial(self._handle.stream_complete, prompt, type=type, **options)), self
-        )
+        stream = self._loop.call(self._handle.stream_complete, prompt, type=type, **options)
+        return Stream(stream, self)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """No start token is added. Only with `special` does text such as `<|im_end|>` become that token."""
-        return self._loop.wait(partial(self._handle.tokenize, text, special=special))
+        return self._loop.wait(self._handle.tokenize, text, special=special)
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = True) -> str:
         """Without `special`, control tokens are left out."""
-        return self._loop.wait(partial(self._handle.detokenize, tokens, special=special))
+        return self._loop.wait(self._handle.detokenize, tokens, special=special)
 
     def session(self, name: str, **options: Unpack[SessionOptions]) -> Session:
         """Open the conversation of this name, or resume it. The same name gives the same session."""
-        return Session(self._loop.wait(partial(self._handle.session, name, **off_the_loop(options))), self)
+        return Session(self._loop.wait(self._handle.session, name, **_off_the_loop(options)), self)
 
     def has_session(self, name: str) -> bool:
         """Whether `session(name)` would resume one, and not make one."""
-        return self._loop.wait(partial(self._handle.has_session, name))
+        return self._loop.wait(self._handle.has_session, name)
 
     def list_sessions(self) -> list[str]:
         """The names of all sessions, open or not, oldest first."""
@@ -77,13 +198,14 @@ class Model(Lifetime[llama_actors.Model]):
 
     def delete_session(self, name: str) -> bool:
         """Erase a session, after any turns already sent to it. Return whether there was one."""
-        return self._loop.wait(partial(self._handle.delete_session, name))
+        return self._loop.wait(self._handle.delete_session, name)
 
     def import_session(self, exported: str | bytes, *, name: str | None = None) -> Session:
         """Make a new session from the JSON of `Session.export`, under its own name or another."""
-        return Session(self._loop.wait(partial(self._handle.import_session, exported, name=name)), self)
+        return Session(self._loop.wait(self._handle.import_session, exported, name=name), self)
 
     def stats(self) -> Stats:
+        """A snapshot of the load and the counters."""
         return self._loop.call(self._handle.stats)
 
     def tree(self) -> ChildStatus:
@@ -95,5 +217,11 @@ class Model(Lifetime[llama_actors.Model]):
 
 
 def open_model(source: StrPath, **options: Unpack[ModelOptions]) -> Model:
-    """Load a model. Use it in a `with` block, or call its `close`, or leave that to the program's exit."""
+    """Load a model, with the arguments and errors of `llama_actors.open_model`.
+
+    Use it in a `with` block, or call its `close`, or leave that to the program's exit:
+
+        with blocking.open_model("model.gguf") as model:
+            print(model.generate("Why is the sky blue?").text)
+    """
     return Model(llama_actors.open_model(source, **options))

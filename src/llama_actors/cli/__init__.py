@@ -6,11 +6,10 @@ from typing import NoReturn
 import typer
 
 from llama_actors.cli import sessions
-from llama_actors.cli.chat import chat
+from llama_actors.cli.chat import chat, run
 from llama_actors.cli.embed import embed
 from llama_actors.cli.models import doctor, info, prune, pull
 from llama_actors.cli.rpc_worker import rpc_worker
-from llama_actors.cli.run import run
 from llama_actors.cli.serve import serve
 from llama_actors.cli.terminal import complain
 from llama_actors.errors import LlamaError

@@ -1,20 +1,111 @@
-"""`llama-actors chat`."""
+"""`llama-actors run` and `chat`, which answer one person's prompts."""
 
+import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any, Unpack
 
-from typer import Option
+from typer import Argument, Option
 
-from llama_actors import LlamaError, Reply, blocking
+from llama_actors import Done, LlamaError, Message, ModelOptions, Reasoning, Reply, Text, blocking
 from llama_actors.cli import options
-from llama_actors.cli.replies import open_for_one, show
 from llama_actors.cli.sessions import write_messages
-from llama_actors.cli.terminal import aside, complain, utf8_input
+from llama_actors.cli.terminal import aside, complain, progress_bars, utf8_input, write
+from llama_actors.messages import MOST_CHARACTERS
+from llama_actors.replies import Event
 from llama_actors.sessions.options import TurnOptions, checked_name
 from llama_actors.sessions.transcript import Transcript
+
+
+def _open_for_one(source: str, **options: Unpack[ModelOptions]) -> blocking.Model:
+    """With one slot, all of the memory for context goes to the one conversation."""
+    with progress_bars() as report:
+        return blocking.open_model(source, **options | ModelOptions(slots=1, progress=report))
+
+
+def _show(events: Iterable[Event]) -> Reply:
+    """Only the answer goes to standard output. Reasoning is for a person, if one is watching."""
+    reasoning = False
+    for event in events:
+        match event:
+            case Reasoning(text) if sys.stderr.isatty():
+                aside(text, end="")
+                reasoning = True
+            case Text(text):
+                if reasoning:
+                    aside("\n")
+                    reasoning = False
+                write(text)
+            case Done(reply):
+                write("\n")
+    return reply
+
+
+def run(
+    model: options.Source,
+    prompt: Annotated[str, Argument(help="The message to answer. Piped input is added after it.")] = "",
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    seed: options.Seed = None,
+    thinking: options.Thinking = None,
+    stop: Annotated[list[str] | None, Option(help="Ends the reply. It can be repeated.")] = None,
+    json_schema: Annotated[Path | None, Option(help="A file with a schema for the reply.")] = None,
+    regex: Annotated[str | None, Option(help="A pattern for the whole reply.")] = None,
+    choice: Annotated[list[str] | None, Option(help="One allowed reply. Repeat it for each.")] = None,
+    context_size: options.ContextSize = None,
+    threads: options.Threads = None,
+    gpu_layers: options.GpuLayers = None,
+    rpc_servers: options.RpcServers = None,
+) -> None:
+    """Stream the reply to one prompt, which can come from standard input."""
+    schema = _read_schema(json_schema) if json_schema else None
+    messages = [*([Message("system", system)] if system else []), Message("user", _message(prompt))]
+    with (
+        _open_for_one(
+            model, context_size=context_size, threads=threads, gpu_layers=gpu_layers, rpc_servers=rpc_servers
+        ) as opened,
+        opened.stream(
+            messages,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            thinking=thinking,
+            stop=stop,
+            json_schema=schema,
+            regex=regex,
+            choices=choice,
+        ) as stream,
+    ):
+        if _show(stream).finish_reason == "length" and max_tokens is None:
+            aside("llama-actors: the reply filled the context and was cut; raise --context-size")
+
+
+def _message(prompt: str) -> str:
+    piped = ""
+    if sys.stdin and (prompt == "-" or not sys.stdin.isatty()):
+        with utf8_input() as file:
+            piped = file.read(MOST_CHARACTERS + 1)
+        if len(piped) > MOST_CHARACTERS:
+            raise ValueError(f"standard input is longer than the limit of {MOST_CHARACTERS:,} characters")
+    parts = [part for part in ("" if prompt == "-" else prompt, piped.rstrip("\n")) if part.strip()]
+    if not parts:
+        raise ValueError("there is no prompt; give one as an argument, or pipe it in")
+    return "\n\n".join(parts)
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    try:
+        schema = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return schema
+
 
 _HELP = """\
 /undo     Erase the last turn
@@ -41,7 +132,7 @@ def chat(
     """Talk with a model. Nothing is kept, unless you give --session."""
     name = "chat" if session is None else checked_name(session)
     request = TurnOptions(max_tokens=max_tokens, temperature=temperature, seed=seed, thinking=thinking)
-    with open_for_one(
+    with _open_for_one(
         model,
         store=store if session else None,
         context_size=context_size,
@@ -120,7 +211,7 @@ def _obey(session: blocking.Session, command: str) -> None:
 
 def _answer(session: blocking.Session, text: str, request: TurnOptions) -> Reply:
     with session.stream(text, **request) as stream:
-        return show(stream)
+        return _show(stream)
 
 
 def _remark_on(reply: Reply) -> None:

@@ -1,22 +1,191 @@
-"""`llama-actors embed`."""
+"""`llama-actors embed`. Every line of the input, blank or not, is one row of the output.
 
+Both are handled a row at a time, so that no file is too large.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
 import sys
+import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import IO, Annotated, NamedTuple
 
 import anyio
+import msgspec
 from typer import Argument, Option
 
 from llama_actors import Embedder, TextOverflow, open_embedder
 from llama_actors.cli import options
-from llama_actors.cli.embed_input import Format, Line, read_lines
-from llama_actors.cli.embed_output import JsonWriter, NumpyWriter, open_output, writer_for
 from llama_actors.cli.terminal import complain, counting_bar, progress_bars
+from llama_actors.embeddings.results import Array
+from llama_actors.messages import MOST_CHARACTERS
+from llama_actors.validation import checked_text
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ARRAY_ADVICE = "`jq -c '.[]'` turns an array into lines"
+_ENCODING_ADVICE = "name the file's encoding, such as --encoding utf-16 or --encoding cp1252"
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSONL = "jsonl"
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    """Empty if the line is blank."""
+    id: object = None
+
+
+def read_lines(path: Path, kind: Format | None, field: str | None, encoding: str) -> Iterator[Line]:
+    is_json = kind == Format.JSONL or (kind is None and (field or path.suffix.lower() in _JSON_SUFFIXES))
+    in_doubt = kind is None and not is_json
+    for number, line in enumerate(_decoded(path, encoding), 1):
+        try:
+            if len(line) > MOST_CHARACTERS:
+                raise ValueError(f"it is longer than the limit of {MOST_CHARACTERS:,} characters")
+            if "\0" in line:
+                raise ValueError(f"it has a NUL character; if this is text, {_ENCODING_ADVICE}")
+            if not line.strip():
+                yield Line(number, "")
+            elif is_json:
+                yield _record(number, line, field or "text")
+            elif in_doubt and line.lstrip().startswith('{"'):
+                raise ValueError("it looks like JSON; choose with --format jsonl or --format text")
+            else:
+                in_doubt = False
+                yield Line(number, _tidy(line))
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+
+
+def _decoded(path: Path, encoding: str) -> Iterator[str]:
+    try:
+        with path.open(encoding=encoding) as file:
+            while line := file.readline(MOST_CHARACTERS + 2):
+                # Files that were joined with `cat` have byte order marks in the middle too.
+                yield line.removesuffix("\n").removeprefix("\ufeff")
+    except UnicodeError:
+        raise ValueError(f"{path} is not {encoding} text; {_ENCODING_ADVICE}") from None
+    except LookupError:
+        raise ValueError(f"there is no text encoding called {encoding!r}") from None
+
+
+def _record(number: int, line: str, field: str) -> Line:
+    try:
+        value = json.loads(line, strict=False)
+    except json.JSONDecodeError as error:
+        advice = _ARRAY_ADVICE if line.startswith("[") else "JSON Lines has one whole value on each line"
+        raise ValueError(f"it is not JSON ({error.msg} at column {error.colno}); {advice}") from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
+    record = {field: value} if isinstance(value, str) or value is None else value
+    if not isinstance(record, dict):
+        raise ValueError(f"it must be an object or a string; {_ARRAY_ADVICE}")
+    if field not in record:
+        known = ", ".join(f"{name[:40]!r}" for name in list(record)[:12]) or "none"
+        raise ValueError(f"it has no field {field!r}; choose with --field (it has {known})")
+    text, identity = record[field], record.get("id")
+    if not isinstance(text, str | None):
+        raise ValueError(f"its {field!r} must be a string or null, not {json.dumps(text)[:40]}")
+    return Line(number, _tidy(checked_text(f"its {field!r}", text or "")), identity)
+
+
+def _tidy(text: str) -> str:
+    """Texts that look the same should get the same vector, and some tokenizers would tell them apart."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+_SUFFIXES = (".npy", ".jsonl", ".ndjson")
+
+
+class JsonWriter:
+    def __init__(self, file: IO[bytes], dimensions: int) -> None:
+        self._file = file
+
+    def write(self, line: Line, vector: Array | None, *, truncated: bool = False) -> None:
+        record: dict[str, object] = {"line": line.number}
+        if line.id is not None:
+            record["id"] = msgspec.Raw(json.dumps(line.id))  # Which can write back whatever it has read.
+        if truncated:
+            record["truncated"] = True
+        record["embedding"] = None if vector is None else vector.tolist()
+        self._file.write(msgspec.json.encode(record) + b"\n")
+
+    def finish(self) -> None:
+        self._file.flush()
+
+
+class NumpyWriter:
+    """NumPy pads a header so that the number of rows can be written over once it is known."""
+
+    def __init__(self, file: IO[bytes], dimensions: int) -> None:
+        self._file = file
+        self._dimensions = dimensions
+        self._rows = 0
+        self._write_header()
+
+    def write(self, line: Line, vector: Array | None, *, truncated: bool = False) -> None:
+        self._file.write(bytes(4 * self._dimensions) if vector is None else vector.astype("<f4").tobytes())
+        self._rows += 1
+
+    def finish(self) -> None:
+        self._file.seek(0)
+        self._write_header()
+
+    def _write_header(self) -> None:
+        from numpy.lib.format import write_array_header_1_0
+
+        header = {"descr": "<f4", "fortran_order": False, "shape": (self._rows, self._dimensions)}
+        write_array_header_1_0(self._file, header)
+
+
+def writer_for(output: Path | None) -> type[JsonWriter | NumpyWriter]:
+    if output and output.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"the output's name must end in .npy or .jsonl, and {output} does not")
+    return NumpyWriter if output and output.suffix.lower() == ".npy" else JsonWriter
+
+
+@contextmanager
+def open_output(output: Path | None) -> Iterator[IO[bytes]]:
+    """The file appears whole when the block ends well. Otherwise whatever was there stays."""
+    if output is None:
+        yield sys.stdout.buffer
+        return
+    target = output.resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{output} is not a file, so it cannot be replaced")
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        file = partial.open("wb")
+    except OSError as error:
+        raise ValueError(f"cannot write {output}: {error.strerror}") from None
+
+    def tidy_and_die(number: int, frame: object) -> None:
+        partial.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    usual = signal.signal(signal.SIGTERM, tidy_and_die)
+    try:
+        with file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+        partial.unlink(missing_ok=True)
+
 
 _LINES_NAMED = 10
 

@@ -21,8 +21,7 @@ from llama_actors.server.bodies import ChatBody, CompletionBody, GenerationBody,
 from llama_actors.server.catalog import Catalog, Kind, Models
 from llama_actors.server.completions import Completion
 from llama_actors.server.embeddings import embed, rerank
-from llama_actors.server.exchange import Exchange
-from llama_actors.server.limits import ClientLimits
+from llama_actors.server.exchange import ClientLimits, Exchange
 from llama_actors.server.metrics import MEDIA_TYPE, Metrics
 from llama_actors.server.refusals import Refusal
 from llama_actors.validation import converted
