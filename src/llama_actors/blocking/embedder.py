@@ -39,14 +39,14 @@ class EmbeddingStream:
 
 
 class Embedder(Lifetime[llama_actors.Embedder]):
-    """`llama_actors.Embedder`, blocking. Each method has the arguments and errors of its namesake there."""
+    """`llama_actors.Embedder`, blocking. Any number of threads may use it, and their texts batch."""
 
     @property
     def info(self) -> EmbedderInfo:
         return self._handle.info
 
     def embed(self, texts: str | Iterable[str], **options: Unpack[EmbedOptions]) -> Array:
-        """Return a float32 row for each text, in their order. One string gives one vector."""
+        """See `llama_actors.Embedder.embed`."""
         given = texts if isinstance(texts, str) else _listed("texts", texts)
         return self._loop.wait(self._handle.embed, given, **options)
 
@@ -62,16 +62,16 @@ class Embedder(Lifetime[llama_actors.Embedder]):
     def rerank(
         self, query: str, documents: Iterable[str], *, overflow: Overflow | None = None
     ) -> list[Ranked]:
-        """Score each document against the query with a cross-encoder, and return them best first."""
+        """See `llama_actors.Embedder.rerank`."""
         texts = _listed("documents", documents)
         return self._loop.wait(self._handle.rerank, query, texts, overflow=overflow)
 
     def stats(self) -> EmbedderStats:
-        """A snapshot of the load and the counters."""
+        """See `llama_actors.Embedder.stats`."""
         return self._loop.call(self._handle.stats)
 
     def tree(self) -> ChildStatus:
-        """A snapshot of the pool's actor."""
+        """See `llama_actors.Embedder.tree`."""
         return self._loop.call(self._handle.tree)
 
     def __repr__(self) -> str:

@@ -36,11 +36,11 @@ class Stream:
         self._read: Future[Event | None] | None = None
 
     def cancel(self) -> None:
-        """Stop generating. `Done` still follows, with the text so far. Calling it again does nothing."""
+        """See `llama_actors.Stream.cancel`."""
         self._model._loop.soon(self._stream.cancel)
 
     def accepted(self) -> None:
-        """Wait until the request is queued at the model, or raise its refusal."""
+        """See `llama_actors.Stream.accepted`."""
         self._model._loop.wait(self._stream.accepted)
 
     def __enter__(self) -> Self:
@@ -88,32 +88,32 @@ class Session:
     def send(
         self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
     ) -> Reply[Value]:
-        """Take a turn. It is in the store before this returns."""
-        return self._loop.wait(self._session.send, request_messages(message), type=type, **options)
+        """See `llama_actors.Session.send`."""
+        return self._loop.wait(partial(self._session.send, request_messages(message), type=type, **options))
 
     def stream(self, message: Conversation, *, type: Any = None, **options: Unpack[TurnOptions]) -> Stream:
-        """`send`, as events. The turn is in the store before `Done` is delivered."""
+        """See `llama_actors.Session.stream`."""
         stream = self._loop.call(self._session.stream, request_messages(message), type=type, **options)
         return Stream(stream, self._model)
 
     def rewind(self, turns: int = 1) -> None:
-        """Erase the latest turns."""
+        """See `llama_actors.Session.rewind`."""
         self._loop.wait(self._session.rewind, turns)
 
     def fork(self, name: str) -> "Session":
-        """Open a new session with this one's history and options. Unless dedicated, it reuses its cache."""
+        """See `llama_actors.Session.fork`."""
         return Session(self._loop.wait(self._session.fork, name), self._model)
 
     def export(self) -> str:
-        """The history as JSON, for `Model.import_session`."""
+        """See `llama_actors.Session.export`."""
         return self._loop.call(self._session.export)
 
     def close(self) -> None:
-        """Stop the actor, after any turns already sent. The transcript stays, to be resumed by name."""
+        """See `llama_actors.Session.close`."""
         self._loop.wait(self._session.close)
 
     def delete(self) -> None:
-        """Close the session, and erase its transcript and cached state."""
+        """See `llama_actors.Session.delete`."""
         self._loop.wait(self._session.delete)
 
     def __eq__(self, other: object) -> bool:
@@ -142,7 +142,7 @@ async def _in_thread(policy: OverflowPolicy, messages: list[Message], error: Con
 
 
 class Model(Lifetime[llama_actors.Model]):
-    """`llama_actors.Model`, blocking. Each method has the arguments and errors of its namesake there."""
+    """`llama_actors.Model`, blocking. Any number of threads may use it, and their requests batch."""
 
     @property
     def info(self) -> ModelInfo:
@@ -151,11 +151,11 @@ class Model(Lifetime[llama_actors.Model]):
     def generate(
         self, prompt: Conversation, *, type: type[Value] | None = None, **options: Unpack[RequestOptions]
     ) -> Reply[Value]:
-        """Answer one user message, or a list of messages, through the model's chat template."""
-        return self._loop.wait(self._handle.generate, request_messages(prompt), type=type, **options)
+        """See `llama_actors.Model.generate`."""
+        return self._loop.wait(partial(self._handle.generate, request_messages(prompt), type=type, **options))
 
     def stream(self, prompt: Conversation, *, type: Any = None, **options: Unpack[RequestOptions]) -> Stream:
-        """`generate`, as events."""
+        """See `llama_actors.Model.stream`."""
         stream = self._loop.call(self._handle.stream, request_messages(prompt), type=type, **options)
         return Stream(stream, self)
 
@@ -166,50 +166,50 @@ class Model(Lifetime[llama_actors.Model]):
         type: type[Value] | None = None,
         **options: Unpack[RequestOptions],
     ) -> Reply[Value]:
-        """Continue plain text, or token ids exactly as they are given. No template is applied."""
-        return self._loop.wait(self._handle.complete, prompt, type=type, **options)
+        """See `llama_actors.Model.complete`."""
+        return self._loop.wait(partial(self._handle.complete, prompt, type=type, **options))
 
     def stream_complete(
         self, prompt: str | Sequence[int], *, type: Any = None, **options: Unpack[RequestOptions]
     ) -> Stream:
-        """`complete`, as events."""
+        """See `llama_actors.Model.stream_complete`."""
         stream = self._loop.call(self._handle.stream_complete, prompt, type=type, **options)
         return Stream(stream, self)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
-        """No start token is added. Only with `special` does text such as `<|im_end|>` become that token."""
+        """See `llama_actors.Model.tokenize`."""
         return self._loop.wait(self._handle.tokenize, text, special=special)
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = True) -> str:
-        """Without `special`, control tokens are left out."""
+        """See `llama_actors.Model.detokenize`."""
         return self._loop.wait(self._handle.detokenize, tokens, special=special)
 
     def session(self, name: str, **options: Unpack[SessionOptions]) -> Session:
-        """Open the conversation of this name, or resume it. The same name gives the same session."""
+        """See `llama_actors.Model.session`."""
         return Session(self._loop.wait(self._handle.session, name, **_off_the_loop(options)), self)
 
     def has_session(self, name: str) -> bool:
-        """Whether `session(name)` would resume one, and not make one."""
+        """See `llama_actors.Model.has_session`."""
         return self._loop.wait(self._handle.has_session, name)
 
     def list_sessions(self) -> list[str]:
-        """The names of all sessions, open or not, oldest first."""
+        """See `llama_actors.Model.list_sessions`."""
         return self._loop.wait(self._handle.list_sessions)
 
     def delete_session(self, name: str) -> bool:
-        """Erase a session, after any turns already sent to it. Return whether there was one."""
+        """See `llama_actors.Model.delete_session`."""
         return self._loop.wait(self._handle.delete_session, name)
 
     def import_session(self, exported: str | bytes, *, name: str | None = None) -> Session:
-        """Make a new session from the JSON of `Session.export`, under its own name or another."""
+        """See `llama_actors.Model.import_session`."""
         return Session(self._loop.wait(self._handle.import_session, exported, name=name), self)
 
     def stats(self) -> Stats:
-        """A snapshot of the load and the counters."""
+        """See `llama_actors.Model.stats`."""
         return self._loop.call(self._handle.stats)
 
     def tree(self) -> ChildStatus:
-        """A snapshot of the model's actor and of its open sessions."""
+        """See `llama_actors.Model.tree`."""
         return self._loop.call(self._handle.tree)
 
     def __repr__(self) -> str:

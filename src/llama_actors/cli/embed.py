@@ -16,7 +16,7 @@ from contextlib import AsyncExitStack, contextmanager
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import IO, Annotated, NamedTuple
+from typing import IO, Annotated, Literal, NamedTuple
 
 import anyio
 import msgspec
@@ -190,12 +190,6 @@ def open_output(output: Path | None) -> Iterator[IO[bytes]]:
 _LINES_NAMED = 10
 
 
-class Pooling(StrEnum):
-    MEAN = "mean"
-    CLS = "cls"
-    LAST = "last"
-
-
 def embed(
     model: Annotated[str, Argument(help="An embedding model: a GGUF file, a checkpoint folder or org/repo.")],
     file: Annotated[Path, Argument(help="Lines of text, or JSON Lines. - is standard input.")],
@@ -210,7 +204,9 @@ def embed(
     context_size: Annotated[int | None, Option(min=1, help="Most tokens in one text.")] = None,
     dimensions: Annotated[int | None, Option(min=1, help="Keep only the first dimensions.")] = None,
     normalize: Annotated[bool, Option(help="Scale each vector to length 1.")] = True,
-    pooling: Annotated[Pooling | None, Option(help="The default is the model's.")] = None,
+    pooling: Annotated[
+        Literal["mean", "cls", "last"] | None, Option(help="The default is the model's.")
+    ] = None,
     workers: Annotated[int | None, Option(min=1, help="Batches computed at once.")] = None,
     replicas: Annotated[int | None, Option(min=1, help="Processes, each with that many workers.")] = None,
     threads: Annotated[
@@ -240,7 +236,7 @@ def embed(
                     context_size=context_size,
                     dimensions=dimensions,
                     normalize=normalize,
-                    pooling=pooling.value if pooling else None,
+                    pooling=pooling,
                     workers=workers,
                     replicas=replicas,
                     threads=threads,
