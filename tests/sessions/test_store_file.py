@@ -6,7 +6,9 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -57,6 +59,14 @@ def reader(path):
         yield
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The store's clock, which moves only when a test moves it."""
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=time.sleep)
+    monkeypatch.setattr(store_module, "time", clock)
+    return clock
+
+
 def traced(store):
     statements = []
     store._database._connection.set_trace_callback(statements.append)
@@ -78,7 +88,7 @@ async def test_erased_text_is_in_no_file_when_the_call_returns(path, repeats, la
         assert not re.findall(rb"<[a-z]{4,}>", on_disk(path))
 
 
-async def test_no_copy_of_a_row_survives_in_the_unused_space_of_a_page(path):
+async def test_no_copy_of_a_row_survives_in_the_unused_space_of_a_page(path, clock):
     """Deletions make SQLite move the rows that remain, and `secure_delete` misses some old copies."""
     chance = random.Random(0)
     async with open_store(str(path)) as store:
@@ -88,10 +98,59 @@ async def test_no_copy_of_a_row_survives_in_the_unused_space_of_a_page(path):
         for name in chance.choices(list(chats), k=600):
             await revise(store, chats[name], name * chance.choice([1, 4, 20, 60, 200]))
         for name in chance.sample(list(chats), len(chats)):
+            clock.now += 60
             await store.delete(name)
             assert name.encode() not in on_disk(path)
             del chats[name]
             assert await store.names() == list(chats)
+
+
+@pytest.mark.parametrize("ending", ["turn", "read", "close"])
+@pytest.mark.parametrize(
+    "erase",
+    [
+        lambda store, chat, number: store.delete(str(number)),
+        lambda store, chat, number: revise(store, chat, drop=1),
+        lambda store, chat, number: revise(store, chat, system=f"prompt {number}"),
+    ],
+    ids=["delete", "rewind", "system prompt"],
+)
+async def test_a_burst_of_erasures_shares_its_rewrites(path, clock, erase, ending):
+    statements = []
+
+    def trace(statement):
+        statements.append(statement)
+        clock.now += statement == "VACUUM"  # So a rewrite takes a second, and the next is due after 20.
+
+    async with AsyncExitStack() as stack:
+        store = await stack.enter_async_context(open_store(str(path)))
+        chat = await store.create("alice", Transcript("first", [(Message("user", "hi"),)] * 10))
+        for number in range(10):
+            await store.create(str(number), Transcript())
+        store._database._connection.set_trace_callback(trace)
+        for number in range(10):
+            await erase(store, chat, number)
+            assert (statements.count("VACUUM"), path.with_name("chats.db-wal").stat().st_size) == (1, 0)
+
+        statements.clear()
+        clock.now = 19
+        await revise(store, chat, "too soon")
+        assert not [statement for statement in statements if re.search("VACUUM|checkpoint", statement)]
+        if ending != "close":
+            clock.now = 20
+            await (revise(store, chat, "hello") if ending == "turn" else store.names())
+            assert statements.count("VACUUM") == 1
+    assert statements.count("VACUUM") == 1
+
+
+async def test_each_lone_erasure_is_rewritten_at_once(path, clock):
+    async with open_store(str(path)) as store:
+        statements = traced(store)
+        for count in range(1, 4):
+            clock.now += 60
+            await store.create("alice", Transcript())
+            await store.delete("alice")
+            assert statements.count("VACUUM") == count
 
 
 async def test_ordinary_turns_and_deleting_nothing_do_no_erasing(path):

@@ -21,11 +21,13 @@ from llama_actors.sessions.transcript import Transcript, Turn
 
 log = Logger("llama_actors.sessions")
 Result = TypeVar("Result")
+_Work = Callable[[sqlite3.Connection], Result]
 
 SCHEMA_VERSION = 1
 LOCK_PATIENCE_SECONDS = 5
 ERASE_PATIENCE_SECONDS = 1
 LARGEST_REWRITE_BYTES = 8 << 20
+REWRITE_SHARE_OF_TIME = 0.05
 _RETRY_MILLISECONDS = 20
 _APPLICATION_ID = int.from_bytes(b"LLAC")
 _EMPTY_LOG = "PRAGMA wal_checkpoint(TRUNCATE)"
@@ -63,18 +65,16 @@ _ADVICE = {
 class Store:
     """Every call raises `StoreError` if the file cannot be used. Get one from `open_store`."""
 
-    def __init__(self, database: "_Database", limiter: anyio.CapacityLimiter) -> None:
+    def __init__(self, database: "_Database") -> None:
         self._database = database
-        self._limiter = limiter
 
     async def names(self) -> list[str]:
-        return await self._run(
-            lambda db: [name for (name,) in db.execute("SELECT name FROM sessions ORDER BY rowid")]
-        )
+        query = "SELECT name FROM sessions ORDER BY rowid"
+        return await self._database.run(lambda db: [name for (name,) in db.execute(query)])
 
     async def has(self, name: str) -> bool:
         query = "SELECT 1 FROM sessions WHERE name = ?"
-        return await self._run(lambda db: db.execute(query, [name]).fetchone() is not None)
+        return await self._database.run(lambda db: db.execute(query, [name]).fetchone() is not None)
 
     async def load(self, name: str) -> Transcript | None:
         def read(db: sqlite3.Connection) -> Transcript | None:
@@ -91,7 +91,7 @@ class Store:
                 ) from None
             return Transcript(system, turns, identifier, revision, tuple(window))
 
-        return await self._run(read)
+        return await self._database.run(read)
 
     async def create(self, name: str, seed: Transcript) -> Transcript | None:
         """Return `None` if the name is taken."""
@@ -107,7 +107,7 @@ class Store:
             _insert(db, created.id, 0, created.turns)
             return created
 
-        return await self._run(write, write=True)
+        return await self._database.run(write, write=True)
 
     async def revise(
         self, transcript: Transcript, *, system: str, keep: int, add: Sequence[Turn], window: tuple[int, int]
@@ -128,7 +128,7 @@ class Store:
             _insert(db, transcript.id, keep, add)
 
         erase = keep < len(transcript.turns) or transcript.system not in ("", system)
-        await self._run(write, write=True, erase=erase)
+        await self._database.run(write, write=True, erase=erase)
         transcript.replace_turns(keep=keep, add=add)
         transcript.system, transcript.window, transcript.revision = system, window, transcript.revision + 1
 
@@ -142,30 +142,19 @@ class Store:
             db.execute("DELETE FROM sessions WHERE name = ?", [name])
             return str(row[0])
 
-        return await self._run(write, write=True, erase=True)
-
-    async def _run(
-        self, work: Callable[[sqlite3.Connection], Result], *, write: bool = False, erase: bool = False
-    ) -> Result:
-        asked_at = time.monotonic()
-
-        def in_transaction() -> Result:
-            with self._database.transaction(write=write, erase=erase, asked_at=asked_at) as db:
-                return work(db)
-
-        return await anyio.to_thread.run_sync(in_transaction, limiter=self._limiter)
+        return await self._database.run(write, write=True, erase=True)
 
 
 @asynccontextmanager
 async def open_store(path: str | None) -> AsyncIterator[Store]:
     """Open the store at `path`, creating it if need be. Without a path it lives in memory."""
-    database, limiter = _Database(path), anyio.CapacityLimiter(1)
+    database = _Database(path)
     try:
-        await anyio.to_thread.run_sync(database.open, limiter=limiter)
-        yield Store(database, limiter)
+        await anyio.to_thread.run_sync(database.open, limiter=database.limiter)
+        yield Store(database)
     finally:
         with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(database.close, limiter=limiter)
+            await anyio.to_thread.run_sync(database.close, limiter=database.limiter)
 
 
 def _insert(db: sqlite3.Connection, session: str, position: int, turns: Sequence[Turn]) -> None:
@@ -175,17 +164,20 @@ def _insert(db: sqlite3.Connection, session: str, position: int, turns: Sequence
 
 
 class _Database:
-    """The SQLite connection, and the care of its files. Every method blocks."""
+    """The SQLite connection, and the care of its files. Every method but `run` blocks."""
 
     _connection: sqlite3.Connection
 
     def __init__(self, path: str | None) -> None:
         self.name = path or "in memory"
         self._path = Path(path).absolute() if path else None
+        self.limiter = anyio.CapacityLimiter(1)
         self._lock = threading.Lock()
         self._gave_up_at = -math.inf
         self._opened_files: dict[Path, os.stat_result] = {}
-        self._erasure_is_overdue = False
+        self._erasing_failed = False
+        self._owes_rewrite = False
+        self._next_rewrite_at = -math.inf
 
     def open(self) -> None:
         with self._lock, self._explained():
@@ -195,13 +187,15 @@ class _Database:
                 self._path or ":memory:", LOCK_PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
             )
             is_new = self._is_new()  # Before anything is written to a file that may not be ours.
-            self._execute_when_free("PRAGMA journal_mode = WAL", time.monotonic() + LOCK_PATIENCE_SECONDS)
+            self._execute_when_free("PRAGMA journal_mode = WAL", LOCK_PATIENCE_SECONDS)
             for setting in ("synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
                 connection.execute(f"PRAGMA {setting}")
             connection.execute("PRAGMA temp_store = MEMORY")  # So that no text is copied to temporary files.
-        with self.transaction(write=is_new):
-            for statement in _SCHEMA if self._is_new() else ():  # Another process may have come first.
-                connection.execute(statement)
+            with connection:
+                connection.execute(f"PRAGMA busy_timeout = {int(LOCK_PATIENCE_SECONDS * 1000)}")
+                connection.execute("BEGIN IMMEDIATE" if is_new else "BEGIN")
+                for statement in _SCHEMA if self._is_new() else ():  # Another process may have come first.
+                    connection.execute(statement)
             if self._path:
                 journals = [Path(f"{self._path.resolve()}-{suffix}") for suffix in ("wal", "shm")]
                 self._opened_files = {file: file.stat() for file in (self._path, *journals)}
@@ -211,15 +205,18 @@ class _Database:
             if hasattr(self, "_connection"):
                 with suppress(StoreError, OSError):
                     self._check_files()
-                    if self._erasure_is_overdue:
-                        self._erase()
+                    if self._owes_rewrite:
+                        self._erase(rewrite=True)
                 self._connection.close()
 
-    @contextmanager
-    def transaction(
-        self, *, write: bool, erase: bool = False, asked_at: float = math.inf
-    ) -> Iterator[sqlite3.Connection]:
-        """With `erase`, what the transaction deletes is also wiped from the files."""
+    async def run(self, work: _Work[Result], *, write: bool = False, erase: bool = False) -> Result:
+        """Run one transaction in a thread. With `erase`, what it deletes is also wiped from the files."""
+        asked_at = time.monotonic()
+        return await anyio.to_thread.run_sync(
+            self._transact, work, write, erase, asked_at, limiter=self.limiter
+        )
+
+    def _transact(self, work: _Work[Result], write: bool, erase: bool, asked_at: float) -> Result:
         with self._lock, self._explained():
             self._check_files()
             with self._connection as connection:
@@ -232,42 +229,55 @@ class _Database:
                     self._gave_up_at = time.monotonic() if patience_seconds else self._gave_up_at
                     raise
                 changes = connection.total_changes
-                yield connection
+                result = work(connection)
             self._check_files()
-            if self._erasure_is_overdue or (erase and self._path and connection.total_changes > changes):
-                self._erase()
+            deleted = erase and self._path is not None and connection.total_changes > changes
+            self._owes_rewrite |= deleted
+            rewrite = self._owes_rewrite and time.monotonic() >= self._next_rewrite_at
+            if deleted or rewrite or self._erasing_failed:
+                self._erase(rewrite=rewrite)
+            return result
 
-    def _erase(self) -> None:
-        """Remove the copies of deleted rows that `secure_delete` leaves.
-
-        The write-ahead log holds earlier versions of pages. Also, when SQLite rearranges a page, it
-        can leave a copy of a row in the page's unused space. Only rewriting the whole file removes
-        those, which would take too long for a large one.
+    def _erase(self, *, rewrite: bool) -> None:
+        """Empty the write-ahead log, whose earlier versions of pages `secure_delete` leaves.
 
         The deletion has committed, so this never raises. After a failure, each later transaction tries
         again without waiting, so that a reader that stays for long delays only one call.
         """
-        until = time.monotonic() + (0 if self._erasure_is_overdue else ERASE_PATIENCE_SECONDS)
-        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         try:
-            self._execute_when_free(_EMPTY_LOG, until)  # First, or rewrites would pile up in a log in use.
-            if self._connection.execute(size).fetchone()[0] <= LARGEST_REWRITE_BYTES:
-                until = time.monotonic() + ERASE_PATIENCE_SECONDS  # No long reader is in the way any more.
-                self._execute_when_free("VACUUM", until)
-                self._execute_when_free(_EMPTY_LOG, until)
+            # First, or rewrites would pile up in a log that is in use.
+            self._execute_when_free(_EMPTY_LOG, 0 if self._erasing_failed else ERASE_PATIENCE_SECONDS)
+            if rewrite:
+                self._rewrite()
         except (sqlite3.Error, TimeoutError) as error:
-            if not self._erasure_is_overdue:
+            if not self._erasing_failed:
                 log.warning("deleted text is still in the store's files", store=self.name, cause=str(error))
-            self._erasure_is_overdue = True
+            self._erasing_failed = True
         else:
-            self._erasure_is_overdue = False
+            self._erasing_failed = False
 
-    def _execute_when_free(self, statement: str, until: float) -> None:
-        """Retry a statement while another connection is in its way, and raise `TimeoutError` at `until`.
+    def _rewrite(self) -> None:
+        """Remove the copies of rows that SQLite leaves in a page's unused space when it rearranges the page.
+
+        This holds up every session, so it gets a small share of the time, and a large file goes without.
+        """
+        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        began_at = time.monotonic()
+        try:
+            if self._connection.execute(size).fetchone()[0] <= LARGEST_REWRITE_BYTES:
+                self._execute_when_free("VACUUM", ERASE_PATIENCE_SECONDS)
+                self._execute_when_free(_EMPTY_LOG, ERASE_PATIENCE_SECONDS)
+            self._owes_rewrite = False
+        finally:
+            self._next_rewrite_at = began_at + (time.monotonic() - began_at) / REWRITE_SHARE_OF_TIME
+
+    def _execute_when_free(self, statement: str, patience_seconds: float) -> None:
+        """Retry a statement while another connection is in its way, or raise `TimeoutError`.
 
         SQLite's own timeout is not enough for these. It is skipped where waiting could deadlock, and a
         checkpoint keeps all other writers out for as long as it waits.
         """
+        until = time.monotonic() + patience_seconds
         while True:
             is_last_try = time.monotonic() >= until
             self._connection.execute(f"PRAGMA busy_timeout = {0 if is_last_try else _RETRY_MILLISECONDS}")
@@ -292,7 +302,7 @@ class _Database:
             # If another database has taken its place, the log's index may be that one's, and is left alone.
             if file == self._path and not file.exists():
                 with suppress(sqlite3.Error, TimeoutError):
-                    self._execute_when_free(_EMPTY_LOG, until=0)
+                    self._execute_when_free(_EMPTY_LOG, patience_seconds=0)
             raise StoreError(
                 f"cannot use the store {self.name}: {file.name} was deleted, moved or replaced while "
                 "it was open; put it back, or open the model again"
