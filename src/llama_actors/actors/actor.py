@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Generic, TypeVar
 
 import anyio
@@ -119,16 +119,15 @@ class ActorRef(Generic[Message, Answer]):
                 self._child.mailbox.discard(envelope)
 
 
+@dataclass(slots=True, eq=False)
 class _Envelope(Generic[Message, Answer]):
     """A queued message, and its answer or error. Only the first error is kept."""
 
-    __slots__ = ("_answer", "_changed", "_error", "done", "message")
-
-    def __init__(self, message: Message) -> None:
-        self.message = message
-        self.done = False
-        self._error: LlamaError | None = None
-        self._changed = Signal()
+    message: Message
+    done: bool = False
+    _answer: Answer = field(init=False)
+    _error: LlamaError | None = None
+    _changed: Signal = field(default_factory=Signal)
 
     def answer(self, answer: Answer) -> None:
         self._answer = answer
@@ -181,9 +180,8 @@ class _ActorChild(Child[ActorRef[Message, Answer]]):
         return replace(status, mailbox=len(self.mailbox))
 
     def closed(self, reason: ActorStopped) -> None:
-        for envelope in [self._envelope, *self.mailbox.close(reason)]:
-            if envelope is not None:
-                envelope.fail(afresh(reason))
+        for envelope in filter(None, [self._envelope, *self.mailbox.close(reason)]):
+            envelope.fail(afresh(reason))
 
     async def _serve_one(self, actor: Actor[Message, Answer]) -> None:
         try:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from llama_actors.actors.status import ChildStatus
@@ -11,25 +12,17 @@ from llama_actors.errors import ActorStopped
 Handle = TypeVar("Handle")
 
 
+@dataclass(slots=True, eq=False)
 class Incarnation:
     """One run of a child, and its way to report to the supervisor. `Child.run` is given one."""
 
-    __slots__ = ("_on_started", "_refunded", "_restarts_left", "number", "status")
-
-    def __init__(
-        self,
-        number: int,
-        on_started: Callable[["Incarnation"], None],
-        status: Callable[[], ChildStatus],
-        restarts_left: Callable[[], int] = lambda: 0,
-    ) -> None:
-        self.number = number
-        """How many runs came before this one."""
-        self.status = status
-        """Takes the child's snapshot, during this run or at any time after it."""
-        self._on_started = on_started
-        self._restarts_left = restarts_left
-        self._refunded = 0
+    number: int
+    """How many runs came before this one."""
+    status: Callable[[], ChildStatus]
+    """Takes the child's snapshot, during this run or at any time after it."""
+    _on_started: Callable[["Incarnation"], None]
+    _restarts_left: Callable[[], int]
+    _refunded: int = 0
 
     @property
     def restarts_left(self) -> int:

@@ -45,46 +45,51 @@ class Mailbox(Generic[Item]):
     def __init__(self, size: int) -> None:
         check_size(size)
         self._size = size
-        self._items: deque[Item] | None = None  # Even an empty deque is most of a kilobyte.
+        self._items: deque[Item] = deque()
         self._putters = _Waiters()
         self._getters = _Waiters()
         self._reason: ActorStopped | None = None
 
     def __len__(self) -> int:
-        return len(self._items or ())
+        return len(self._items)
 
     async def put(self, item: Item) -> None:
         """Add an item, waiting for room. Raises `ActorStopped` once the mailbox is closed."""
         await checkpoint()
         await self._putters.wait_until(self._can_put)
         self._raise_if_closed()
-        self._append(item)
+        self._items.append(item)
+        self._getters.wake()
 
     def put_nowait(self, item: Item) -> None:
         """Add an item, or raise `Overloaded` where `put` would wait."""
         self._raise_if_closed()
         if self._putters or not self._can_put():
             raise Overloaded(f"the mailbox is full (it holds {self._size})")
-        self._append(item)
+        self._items.append(item)
+        self._getters.wake()
 
     async def get(self) -> Item:
         """Take the oldest item, waiting for one. Raises `ActorStopped` once the mailbox is closed."""
         await checkpoint()
         await self._getters.wait_until(self._can_get)
         self._raise_if_closed()
-        return self._take(0)
+        self._putters.wake()
+        return self._items.popleft()
 
     def discard(self, item: Item) -> None:
         """Take back this very object, if it is still queued."""
-        for position, queued in enumerate(self._items or ()):
+        for position, queued in enumerate(self._items):
             if queued is item:
-                self._take(position)
+                del self._items[position]
+                self._putters.wake()
                 return
 
     def close(self, reason: ActorStopped | None = None) -> list[Item]:
         """Fail every waiting and future call with `reason`, and return the items that were left."""
         self._reason = self._reason or reason or ActorStopped("the mailbox is closed")
-        left, self._items = list(self._items or ()), None
+        left = list(self._items)
+        self._items.clear()
         self._putters.wake()
         self._getters.wake()
         return left
@@ -98,20 +103,6 @@ class Mailbox(Generic[Item]):
     def _raise_if_closed(self) -> None:
         if self._reason is not None:
             raise afresh(self._reason)
-
-    def _append(self, item: Item) -> None:
-        if self._items is None:
-            self._items = deque()
-        self._items.append(item)
-        self._getters.wake()
-
-    def _take(self, position: int) -> Item:
-        assert self._items is not None
-        item = self._items[position]
-        del self._items[position]
-        self._items = self._items or None
-        self._putters.wake()
-        return item
 
 
 def check_size(size: int) -> None:

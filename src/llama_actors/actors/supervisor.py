@@ -11,26 +11,16 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import dropwhile
 from typing import Any, cast
 
 import anyio
-from anyio.abc import TaskGroup
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from llama_actors.actors.child import Child, Handle, Incarnation, Spec
-from llama_actors.actors.policy import (
-    RESTARTED_AFTER,
-    Budget,
-    History,
-    Restart,
-    Strategy,
-    check_budget,
-    check_restart,
-    check_strategy,
-)
+from llama_actors.actors.policy import Budget, History, Restart, Strategy, check_choice
 from llama_actors.actors.status import ChildStatus, State
 from llama_actors.actors.tasks import Signal, as_crash, open_bare_task_group, task_block
 from llama_actors.errors import ActorStopped, TooManyRestarts, afresh, caused_by
@@ -71,15 +61,13 @@ class Supervisor:
         Raises:
             ActorStopped: The supervisor has stopped or given up.
         """
-        check_restart(restart)
+        check_choice("restart", restart, Restart)
         await checkpoint_if_cancelled()
         if self._coordinator.reason is not None:
             raise afresh(self._coordinator.reason)
         child = spec.build()
-        if child.budget is not None:
-            check_budget(*child.budget)
-
-        runner = self._coordinator.add(child, child.name if name is None else name, restart)
+        runner = _Runner(child, child.name if name is None else name, restart, self._coordinator)
+        self._coordinator.runners[runner] = None
         try:
             await runner.wait_first_start()
         except BaseException:
@@ -126,9 +114,7 @@ async def open_supervisor(
             model = await supervisor.start(ModelSpec("chat.gguf"))
             tally = await supervisor.start(ActorSpec(Tally), restart="transient")
     """
-    check_strategy(strategy)
-    check_budget(max_restarts, period)
-    coordinator = _Coordinator(strategy, max_restarts, period)
+    coordinator = _Coordinator(SupervisorSpec((), strategy, max_restarts=max_restarts, period=period))
     async with coordinator.running():
         yield Supervisor(coordinator)
     if coordinator.failure is not None:
@@ -145,7 +131,7 @@ class Supervised:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        check_restart(self.restart)
+        check_choice("restart", self.restart, Restart)
 
 
 @dataclass(frozen=True)
@@ -171,8 +157,8 @@ class SupervisorSpec:
     period: float = 60
 
     def __post_init__(self) -> None:
-        check_strategy(self.strategy)
-        check_budget(self.max_restarts, self.period)
+        check_choice("strategy", self.strategy, Strategy)
+        Budget(self.max_restarts, self.period)  # It refuses bad numbers.
 
     def build(self) -> Child[Supervisor]:
         return _NestedSupervisor(self)
@@ -184,7 +170,7 @@ class _NestedSupervisor(Child[Supervisor]):
     name = "supervisor"
 
     def __init__(self, spec: SupervisorSpec) -> None:
-        self._coordinator = _Coordinator(spec.strategy, spec.max_restarts, spec.period)
+        self._coordinator = _Coordinator(spec)
         self._unstarted = deque(
             child if isinstance(child, Supervised) else Supervised(child) for child in spec.children
         )
@@ -208,8 +194,9 @@ class _NestedSupervisor(Child[Supervisor]):
         finally:
             # Once closed, leave the children to the lifespan, which stops each completely, in order.
             if self._coordinator.reason is None:
+                self._coordinator.suspend()
                 with anyio.CancelScope(shield=True):
-                    await self._coordinator.suspend()
+                    await self._coordinator.wait_settled()
         if self._coordinator.failure is not None:
             raise self._coordinator.failure
 
@@ -228,7 +215,7 @@ class _Coordinator:
     marked. A pass keeps no state, so a further crash or a shutdown simply cancels it.
     """
 
-    def __init__(self, strategy: Strategy, max_restarts: int, period: float) -> None:
+    def __init__(self, spec: SupervisorSpec) -> None:
         self.runners: dict[_Runner, None] = {}  # In start order, with removal in constant time.
         self.by_handle: dict[int, _Runner] = {}
         self.failure: TooManyRestarts | None = None
@@ -237,12 +224,12 @@ class _Coordinator:
         self.reason: ActorStopped | None = None
         self.status: Callable[[], ChildStatus] = self._root_status
         """Replaced when there is a parent, which knows this supervisor's name and restarts."""
-        self._strategy = strategy
-        self._budget = Budget(max_restarts, period)
+        self.budget = Budget(spec.max_restarts, spec.period)
+        self.suspended = False
+        self._strategy = spec.strategy
         self._pass_scope: anyio.CancelScope | None = None
         self._settled = False
         self._changed = Signal()
-        self._suspended = False
         self._ending = False
 
     @task_block
@@ -252,17 +239,10 @@ class _Coordinator:
         async with open_bare_task_group() as group:
             group.start_soon(self._serve, name="supervisor")
             try:
-                await self._wait_settled()
+                await self.wait_settled()
                 yield
             finally:
                 self._end()
-
-    def add(self, child: Child[Any], name: str, restart: Restart) -> _Runner:
-        runner = _Runner(child, name, restart, self)
-        runner.held = self._suspended
-        runner.spawn(self._group, self._context)
-        self.runners[runner] = None
-        return runner
 
     def close(self, cause: BaseException | None = None) -> None:
         """Start nothing more. After a failure, fail every handle now."""
@@ -273,21 +253,21 @@ class _Coordinator:
             if cause is not None or runner.held or not runner.in_run:
                 runner.close(cause)
 
-    async def suspend(self) -> None:
+    def suspend(self) -> None:
         """End every run, but keep the children and their handles for `resume`."""
-        self._suspended = True
+        self.suspended = True
         self._hold(self.runners)
-        await self._wait_settled()
 
     async def resume(self) -> None:
         """Run the children again, with fresh restart budgets."""
         self.failure = None
-        self._budget = Budget(self._budget.max_restarts, self._budget.period)
+        self.budget.renew()
         for runner in self.runners:
-            runner.history, runner.budget = History(), None
-        self._suspended = False
+            runner.history = History()
+            runner.budget.renew()
+        self.suspended = False
         self._begin_pass()
-        await self._wait_settled()
+        await self.wait_settled()
 
     def exited(self, runner: _Runner, crash: Exception | None, *, started: bool, refund: int) -> None:
         """A run ended by itself. Another follows, unless the runner is held or closed from here."""
@@ -295,31 +275,20 @@ class _Coordinator:
             log.error("child crashed", child=runner.name, exc_info=crash)
         if self.reason:
             runner.close(crash)
-        elif ("returned" if crash is None else "crashed") not in RESTARTED_AFTER[runner.restart]:
+        elif runner.restart == "temporary" or (runner.restart == "transient" and crash is None):
             runner.dismiss(crash)
         elif not runner.held:  # If it is, it is part of a group restart that was counted already.
             self._restart(runner, crash, started=started, refund=refund)
-
-    def budget_of(self, runner: _Runner) -> Budget:
-        if runner.budget is None and runner.child.budget is not None:
-            runner.budget = Budget(*runner.child.budget)  # Not sooner: most children never need it.
-        return runner.budget or self._budget
-
-    def finished(self, runner: _Runner) -> None:
-        del self.runners[runner]
-        if self.by_handle.get(id(runner.handle)) is runner:
-            del self.by_handle[id(runner.handle)]
 
     def _root_status(self) -> ChildStatus:
         state: State = "running" if self.reason is None else "stopping" if self.runners else "stopped"
         return ChildStatus("supervisor", state, 0, children=tuple(runner.status() for runner in self.runners))
 
     def _restart(self, runner: _Runner, crash: Exception | None, *, started: bool, refund: int) -> None:
-        budget = self.budget_of(runner)
         now = anyio.current_time()
-        delay_seconds = budget.spend(runner.history, now, started=started, refund=refund)
+        delay_seconds = runner.budget.spend(runner.history, now, started=started, refund=refund)
         if delay_seconds is None:
-            self._give_up(runner, budget, crash)
+            self._give_up(runner, crash)
             return
         log.warning("restarting child", child=runner.name, restart=runner.runs, delay_seconds=delay_seconds)
         runner.not_before = now + delay_seconds
@@ -328,10 +297,10 @@ class _Coordinator:
         elif self._strategy == "rest_for_one":
             self._hold(dropwhile(lambda earlier: earlier is not runner, self.runners))
 
-    def _give_up(self, runner: _Runner, budget: Budget, crash: Exception | None) -> None:
-        limits = f"max_restarts={budget.max_restarts}, period={budget.period}"
+    def _give_up(self, runner: _Runner, crash: Exception | None) -> None:
+        limits = f"max_restarts={runner.budget.max_restarts}, period={runner.budget.period}"
         failure = caused_by(crash, TooManyRestarts(f"gave up restarting {runner.name} ({limits})"))
-        if budget is runner.budget:
+        if runner.budget is not self.budget:
             log.error("gave up on child", child=runner.name)
             runner.dismiss(failure)
             return
@@ -341,8 +310,7 @@ class _Coordinator:
             self.close(failure)
             self._end()
         else:
-            self._suspended = True
-            self._hold(self.runners)
+            self.suspend()
             self.escalate()
 
     def _hold(self, runners: Iterable[_Runner]) -> None:
@@ -360,15 +328,15 @@ class _Coordinator:
             self._settled = False
             self._pass_scope.cancel()
 
-    async def _wait_settled(self) -> None:
+    async def wait_settled(self) -> None:
         while not self._settled:
             await self._changed.wait()
 
     async def _serve(self) -> None:
         # Children get these context variables, and not those of whichever request started them.
-        self._context = copy_context()
+        self.context = copy_context()
         with anyio.CancelScope(shield=True):
-            async with open_bare_task_group() as self._group:
+            async with open_bare_task_group() as self.group:
                 try:
                     while not self._ending:
                         with anyio.CancelScope() as self._pass_scope:
@@ -381,15 +349,14 @@ class _Coordinator:
 
     async def _restart_held(self) -> None:
         for runner in reversed([runner for runner in self.runners if runner.held]):
-            if runner.has_started and "interrupted" not in RESTARTED_AFTER[runner.restart]:
+            if runner.has_started and runner.restart == "temporary":
                 await runner.stop()
             else:
                 await runner.pause()
-        if not self._suspended:
+        if not self.suspended:
             # One that a cancelled pass released may still be starting, and keeps its place in line.
-            for runner in [
-                runner for runner in self.runners if runner.held or (runner.has_started and not runner.ready)
-            ]:
+            due = [each for each in self.runners if each.held or (each.has_started and not each.ready)]
+            for runner in due:
                 await runner.resume()
 
     async def _stop_all(self) -> None:
@@ -423,9 +390,9 @@ class _Runner:
         self.restart = restart
         self.handle: Any = None
         self.history = History()
-        self.budget: Budget | None = None
+        self.budget = coordinator.budget if child.budget is None else Budget(*child.budget)
         self.runs = 0
-        self.held = False
+        self.held = coordinator.suspended
         self.not_before = -math.inf
         self.has_started = False
         self.ready = False
@@ -437,24 +404,19 @@ class _Runner:
         self._start_failure: Exception | None = None
         self._dismissed = False
         self._finished = False
+        self._task = coordinator.group.create_task(self._main(), name=name, context=coordinator.context)
 
     @property
     def in_run(self) -> bool:
         return self._run_scope is not None
 
-    @property
-    def state(self) -> State:
-        if self.reason is not None:
-            return "stopped" if self._finished else "stopping"
-        if not self.has_started:
-            return "starting"
-        return "running" if self.ready and not self.held else "restarting"
-
     def status(self) -> ChildStatus:
-        return self.child.describe(ChildStatus(self.name, self.state, restarts=max(self.runs - 1, 0)))
-
-    def spawn(self, group: TaskGroup, context: Context) -> None:
-        self._task = group.create_task(self._main(), name=self.name, context=context)
+        state: State = "starting"
+        if self.reason is not None:
+            state = "stopped" if self._finished else "stopping"
+        elif self.has_started:
+            state = "running" if self.ready and not self.held else "restarting"
+        return self.child.describe(ChildStatus(self.name, state, restarts=max(self.runs - 1, 0)))
 
     async def wait_first_start(self) -> None:
         while not (self.has_started or self._finished):
@@ -518,12 +480,19 @@ class _Runner:
         except BaseException as error:
             # Not even a cancellation may get past here, since it would take the siblings with it.
             if not (self._dismissed and isinstance(error, anyio.get_cancelled_exc_class())):
-                self._lifespan_failed(as_crash(error))
+                crash = as_crash(error)
+                if self.has_started or self._dismissed:
+                    log.error("child's lifespan failed", child=self.name, exc_info=crash)
+                else:
+                    self._start_failure = crash
+                self.close(crash)
         finally:
             self.close()
             self._finished = True
             self._changed.notify()
-            self._coordinator.finished(self)
+            del self._coordinator.runners[self]
+            if self._coordinator.by_handle.get(id(self.handle)) is self:
+                del self._coordinator.by_handle[id(self.handle)]
 
     async def _wait_until_due(self) -> bool:
         await checkpoint()  # A child that crashes without ever awaiting must not starve the loop.
@@ -536,9 +505,8 @@ class _Runner:
         return False
 
     async def _run_once(self) -> None:
-        incarnation = self._incarnation = Incarnation(
-            self.runs, self._started, self.status, self._restarts_left
-        )
+        incarnation = Incarnation(self.runs, self.status, self._started, self._restarts_left)
+        self._incarnation = incarnation
         scope = self._run_scope = anyio.CancelScope()
         self.runs += 1
         crash = None
@@ -575,11 +543,4 @@ class _Runner:
         self._changed.notify()
 
     def _restarts_left(self) -> int:
-        return self._coordinator.budget_of(self).left(anyio.current_time())
-
-    def _lifespan_failed(self, crash: Exception) -> None:
-        if self.has_started or self._dismissed:
-            log.error("child's lifespan failed", child=self.name, exc_info=crash)
-        else:
-            self._start_failure = crash
-        self.close(crash)
+        return self.budget.left(anyio.current_time())
