@@ -1,5 +1,6 @@
 """How far the opening of a model has come."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -11,3 +12,6 @@ class Progress(msgspec.Struct, frozen=True):
     stage: Literal["download", "convert", "load"]
     done: int
     total: int
+
+
+Report = Callable[[Progress], None]

@@ -103,3 +103,9 @@ def test_a_download_ends_with_its_killed_process_and_the_next_clears_up(hub, tmp
     hub.stalls = False
     assert resolve("org/repo").read_bytes() == EMPTY_GGUF
     assert list(tmp_path.rglob("*.incomplete")) == []
+
+
+def test_a_downloader_that_dies_is_explained(hub, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "false")
+    with pytest.raises(LoadError, match="ended with status 1; try again"):
+        resolve("org/repo")

@@ -3,8 +3,107 @@
 Nothing heavy is imported until a source needs it, so a model that is already here opens at once.
 """
 
-from llama_actors.sources.cache import cache_root
-from llama_actors.sources.files import check_gguf
-from llama_actors.sources.resolving import resolve
+import difflib
+import os
+import re
+from pathlib import Path
+
+from llama_actors.errors import LoadError
+from llama_actors.progress import Progress, Report
+from llama_actors.sources import hub
+from llama_actors.sources.cache import cache_root, converted
+from llama_actors.sources.checkpoint import Checkpoint
+from llama_actors.sources.choice import choose_gguf, has_tag, models_among
+from llama_actors.sources.files import check_gguf, first_part
 
 __all__ = ["cache_root", "check_gguf", "resolve"]
+
+_REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+))?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
+
+
+class _Interrupted(BaseException):
+    """Carries an exception of the caller's past our own handlers, whatever its type."""
+
+
+def resolve(
+    source: str | os.PathLike[str],
+    *,
+    quantization: str | None = None,
+    report: Report = lambda progress: None,
+) -> Path:
+    """Return the GGUF file for `source`, downloading and converting as needed.
+
+    This blocks. `report` is called on this thread several times a second, even while nothing
+    moves, and raising from it cancels the work. Any other failure is a `LoadError`.
+    """
+
+    def guarded(progress: Progress) -> None:
+        try:
+            report(progress)
+        except Exception as error:
+            raise _Interrupted(error) from None
+
+    try:
+        return _resolve(source, quantization, guarded)
+    except OSError as error:
+        raise LoadError(
+            f"cannot open {os.fspath(source)}: {error}; check permissions and free space, "
+            "or move the cache with LLAMA_ACTORS_CACHE"
+        ) from error
+    except _Interrupted as interrupted:
+        cause: Exception = interrupted.args[0]
+    raise cause
+
+
+def _resolve(source: str | os.PathLike[str], tag: str | None, report: Report) -> Path:
+    text = os.fspath(source)
+    if not text.strip() or "://" in text:
+        raise LoadError(f"{text!r} names no model; give a GGUF file, a checkpoint folder or 'org/repo'")
+    # Path.expanduser raises for an unknown user, where this leaves a path that is simply missing.
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+    if path.is_dir():
+        return _from_folder(path, tag, report)
+    if path.exists():
+        return _from_file(path, tag)
+
+    repository = _REPOSITORY.fullmatch(text) if isinstance(source, str) else None
+    if repository is None or (repository["name"] == text and text.lower().endswith(_FILE_SUFFIXES)):
+        raise LoadError(f"{_missing(path)} A model on the Hugging Face hub is named by a string, 'org/repo'.")
+    if tag and repository["tag"] and tag.upper() != repository["tag"].upper():
+        raise LoadError(f"{text} and quantization={tag!r} disagree; give only one of them")
+    try:
+        return hub.fetch(repository["name"], repository["tag"] or tag, report)
+    except hub.Unavailable as error:
+        # "models/lama" has the form of a repository, but beside a folder "models" it is likelier a typo.
+        if path.parent.is_dir():
+            raise LoadError(f"{_missing(path)} It was also tried as a repository: {error}") from None
+        raise LoadError(f"{error}. There is no local path {path} either.") from None
+
+
+def _from_file(path: Path, tag: str | None) -> Path:
+    first = first_part(path)
+    if tag and not has_tag(first.name, tag):
+        raise LoadError(
+            f"{path} is a GGUF file already, and quantization={tag!r} cannot change it; "
+            "leave the option out, or requantize the file with llama-quantize"
+        )
+    return first
+
+
+def _from_folder(folder: Path, tag: str | None, report: Report) -> Path:
+    names = sorted(entry.name for entry in folder.iterdir())
+    if tag is None and len(models := models_among(names)) > 1:
+        raise LoadError(f"{folder} holds several models ({', '.join(models)}); name one of the files")
+    if parts := choose_gguf(names, tag, where=str(folder)):
+        return first_part(folder / parts[0])
+    return converted(Checkpoint(folder, name=folder.resolve().name), tag, report)
+
+
+def _missing(path: Path) -> str:
+    if path.is_symlink():
+        return f"{path} is a link to {path.readlink()}, which does not exist; restore that file."
+    neighbours = {entry.name.removesuffix(".gguf"): entry.name for entry in path.parent.glob("*")}
+    if similar := difflib.get_close_matches(path.name.removesuffix(".gguf"), neighbours, n=1):
+        return f"{path} does not exist; did you mean {neighbours[similar[0]]}?"
+    return f"{path} does not exist; check the path."

@@ -7,14 +7,13 @@ of a process that dies, so a partial file whose lock is free has been abandoned.
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import platformdirs
 
 from llama_actors.errors import LoadError
-from llama_actors.progress import Progress
+from llama_actors.progress import Progress, Report
 from llama_actors.sources.checkpoint import CONVERSION_TYPES, Checkpoint
 from llama_actors.sources.files import check_gguf
 
@@ -36,7 +35,7 @@ def cache_root() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("llama_actors")
 
 
-def converted(checkpoint: Checkpoint, quantization: str | None, report: Callable[[Progress], None]) -> Path:
+def converted(checkpoint: Checkpoint, quantization: str | None, report: Report) -> Path:
     """The checkpoint as a GGUF file, converted now unless that has been done."""
     conversion_type = checkpoint.conversion_type(quantization)
     fingerprint = checkpoint.fingerprint()
@@ -49,14 +48,15 @@ def converted(checkpoint: Checkpoint, quantization: str | None, report: Callable
     if _is_finished(target):
         return target
 
-    from llama_actors.sources.conversion import convert
+    from llama_actors.sources.conversion import describe, write
 
-    with _locked(_lock_for(target), while_waiting=lambda: report(Progress("convert", 0, 0))):
+    with _wait_for(_lock_for(target), report):
         if _is_finished(target):
             return target
         partial = target.with_suffix(".partial")
         try:
-            convert(checkpoint, conversion_type, partial, report)
+            report(Progress("convert", 0, 0))
+            write(checkpoint, describe(checkpoint), conversion_type, partial, report)
             if checkpoint.fingerprint() != fingerprint:
                 raise LoadError(f"{checkpoint.folder} changed during conversion; try again once it is saved")
             partial.replace(target)
@@ -106,18 +106,12 @@ def _lock_for(path: Path) -> Path:
     return path.parent / "locks" / f"{path.stem}.lock"
 
 
-@contextmanager
-def _locked(path: Path, while_waiting: Callable[[], None]) -> Iterator[None]:
+def _wait_for(lock: Path, report: Report) -> AbstractContextManager[object]:
     from filelock import FileLock, Timeout
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path)
-    while not lock.is_locked:
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    while True:
         try:
-            lock.acquire(timeout=HEARTBEAT_SECONDS)
+            return FileLock(lock).acquire(timeout=HEARTBEAT_SECONDS)
         except Timeout:
-            while_waiting()
-    try:
-        yield
-    finally:
-        lock.release()
+            report(Progress("convert", 0, 0))

@@ -106,9 +106,6 @@ class Checkpoint:
         paths = [path for pattern in SETTINGS for path in self.folder.glob(pattern)]
         paths += [self.folder / name for name in self.shard_names()]
         # The change time catches an edit that kept the size and restored the modification time.
-        states = {str(path.resolve()): path.stat() for path in paths if path.exists()}
-        return repr(
-            sorted(
-                (name, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for name, state in states.items()
-            )
-        )
+        stats = {str(path.resolve()): path.stat() for path in paths if path.exists()}
+        states = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+        return repr(sorted(states))

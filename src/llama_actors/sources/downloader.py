@@ -1,15 +1,16 @@
 """The script that `hub.py` runs to talk to the hub. It imports nothing of this package.
 
-Each line in either direction is JSON. The script first writes the repository's listing. It then
+Its standard input is a connection to the parent. It first sends the repository's listing. It then
 answers each list of file names with readings of progress, and at last the folder that holds them.
 A failure is an "error" with a message for the user, and the end of the conversation.
 """
 
-import json
 import os
 import queue
 import sys
 import threading
+from collections.abc import Iterable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -18,80 +19,74 @@ from huggingface_hub.file_download import repo_folder_name
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 _LISTING_TIMEOUT_SECONDS = 10
+_PARENT = Connection(sys.stdin.fileno())
 
 
 def send(**message: object) -> None:
-    sys.stdout.write(json.dumps(message) + "\n")
-    sys.stdout.flush()
+    _PARENT.send(message)
 
 
-class Repository:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._storage = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
-        self._offline = False
-        self._done_bytes = 0
-        self._total_bytes = 0
+def list_files(repository: str) -> bool:
+    """Send the hub's listing, or failing that the cache's. Return whether the hub gave it."""
+    storage = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
+    offline_reason = None
+    try:
+        siblings = model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS).siblings
+        names = [sibling.rfilename for sibling in siblings or []]
+    except Exception as error:
+        if not (names := cached_files(storage)):
+            raise
+        offline_reason = why_offline(error)
+    send(names=names, storage=str(storage.absolute()), offline_reason=offline_reason)
+    return offline_reason is None
 
-    def list_files(self) -> None:
-        offline_reason = None
-        try:
-            siblings = model_info(self._name, timeout=_LISTING_TIMEOUT_SECONDS).siblings
-            names = [sibling.rfilename for sibling in siblings or []]
-        except Exception as error:
-            names = self._cached_files()
-            if not names:
-                raise
-            self._offline = True
-            offline_reason = why_offline(error)
-        send(names=names, storage=str(self._storage.absolute()), offline_reason=offline_reason)
 
-    def download(self, names: list[str]) -> None:
-        sizes = dict.fromkeys(names, 0) if self._offline else {name: self._bytes_due(name) for name in names}
-        self._total_bytes += sum(sizes.values())
+def serve(repository: str, requests: Iterable[list[str]]) -> None:
+    online = list_files(repository)
+    done = total = 0
+    for names in requests:
+        sizes = {name: bytes_due(repository, name) if online else 0 for name in names}
+        total += sum(sizes.values())
         snapshots = []
         for name, size in sizes.items():
-            self._advance(0)
-            path = hf_hub_download(
-                self._name, name, local_files_only=self._offline, tqdm_class=self._meter(size)
-            )
-            self._advance(size)
-            self._done_bytes += size
+            send(done=done, total=total)
+            meter = meter_for(size, done, total)
+            path = hf_hub_download(repository, name, local_files_only=not online, tqdm_class=meter)
+            done += size
             snapshots.append(str(Path(path).absolute().parents[name.count("/")]))
+        send(done=done, total=total)
         send(snapshots=snapshots)
 
-    def _cached_files(self) -> list[str]:
-        reference = self._storage / "refs" / "main"
-        if not reference.exists():
-            return []
-        snapshot = self._storage / "snapshots" / reference.read_text().strip()
-        return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
 
-    def _bytes_due(self, name: str) -> int:
-        plan = hf_hub_download(self._name, name, dry_run=True)
-        return (plan.file_size or 0) if plan.will_download else 0
+def cached_files(storage: Path) -> list[str]:
+    reference = storage / "refs" / "main"
+    if not reference.exists():
+        return []
+    snapshot = storage / "snapshots" / reference.read_text().strip()
+    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
 
-    def _advance(self, file_bytes: int) -> None:
-        send(done=self._done_bytes + file_bytes, total=self._total_bytes)
 
-    def _meter(self, size: int) -> Any:
-        advance = self._advance
+def bytes_due(repository: str, name: str) -> int:
+    plan = hf_hub_download(repository, name, dry_run=True)
+    return (plan.file_size or 0) if plan.will_download else 0
 
-        class Meter(tqdm):  # type: ignore[misc]
-            def __init__(self, **options: Any) -> None:
-                super().__init__(**options | {"disable": True})
 
-            def update(self, n: int = 1) -> None:
-                self.n += n
-                advance(min(self.n, size))
+def meter_for(size: int, done: int, total: int) -> Any:
+    class Meter(tqdm):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})
 
-            def update_transfer(self, n: int) -> None:
-                """Having this method keeps a Xet download from opening a second meter."""
+        def update(self, n: int = 1) -> None:
+            self.n += n
+            send(done=done + min(self.n, size), total=total)
 
-            def set_transfer_postfix_str(self, text: str, refresh: bool) -> None:
-                """Xet calls this on a meter that has `update_transfer`."""
+        def update_transfer(self, n: int) -> None:
+            """Having this method keeps a Xet download from opening a second meter."""
 
-        return Meter
+        def set_transfer_postfix_str(self, text: str, refresh: bool) -> None:
+            """Xet calls this on a meter that has `update_transfer`."""
+
+    return Meter
 
 
 def why_offline(error: BaseException) -> str:
@@ -125,22 +120,20 @@ def explain(error: BaseException, name: str) -> str:
 
 
 def listen(requests: "queue.SimpleQueue[list[str]]") -> None:
-    for line in sys.stdin:
-        requests.put(json.loads(line))
-    os._exit(1)  # The parent has died, and nobody is waiting for the download.
+    try:
+        while True:
+            requests.put(_PARENT.recv())
+    finally:
+        os._exit(1)  # The parent has died, and nobody is waiting for the download.
 
 
 def main(name: str) -> None:
     requests: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
     threading.Thread(target=listen, args=[requests], daemon=True).start()
     try:
-        repository = Repository(name)
-        repository.list_files()
-        while True:
-            repository.download(requests.get())
+        serve(name, iter(requests.get, None))
     except Exception as error:
         send(error=explain(error, name))
-        os._exit(1)  # An orderly exit would abort on the listener's hold of stdin.
 
 
 if __name__ == "__main__":

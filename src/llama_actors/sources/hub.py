@@ -5,20 +5,17 @@ while it waits for a lock, a retry or a stalled server, nor at all during a Xet 
 could be kept off stderr only by changing the application's logging.
 """
 
-import json
-import queue
 import subprocess
 import sys
-import threading
-from collections.abc import Callable
 from contextlib import closing, suppress
+from multiprocessing.connection import Pipe
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 import msgspec
 
 from llama_actors.errors import LoadError
-from llama_actors.progress import Progress
+from llama_actors.progress import Progress, Report
 from llama_actors.sources.cache import HEARTBEAT_SECONDS, cache_root, converted, remove_abandoned
 from llama_actors.sources.checkpoint import WEIGHTS, Checkpoint, is_settings
 from llama_actors.sources.choice import choose_gguf
@@ -36,7 +33,7 @@ class _Receipt(msgspec.Struct):
     files: list[str]
 
 
-def fetch(repository: str, tag: str | None, report: Callable[[Progress], None]) -> Path:
+def fetch(repository: str, tag: str | None, report: Report) -> Path:
     """The repository's GGUF file, or its checkpoint converted."""
     record = cache_root() / "models" / "downloads" / f"{repository.replace('/', '--')}@{(tag or '').upper()}"
     receipt = _recall(record)
@@ -44,7 +41,9 @@ def fetch(repository: str, tag: str | None, report: Callable[[Progress], None]) 
         with closing(_Downloader(repository, report)) as downloader:
             receipt = _download(downloader, repository, tag)
         if downloader.offline_reason is None:
-            _remember(record, receipt)
+            with suppress(OSError):  # A receipt that is torn or missing only costs a question to the hub.
+                record.parent.mkdir(parents=True, exist_ok=True)
+                record.write_bytes(msgspec.json.encode(receipt))
     snapshot = Path(receipt.snapshot)
     if receipt.files[0].lower().endswith(".gguf"):
         return first_part(snapshot / receipt.files[0])
@@ -57,13 +56,6 @@ def _recall(record: Path) -> _Receipt | None:
     except (OSError, msgspec.DecodeError):
         return None
     return receipt if all(Path(receipt.snapshot, name).exists() for name in receipt.files) else None
-
-
-def _remember(record: Path, receipt: _Receipt) -> None:
-    # A receipt that is torn or cannot be written only costs a question to the hub.
-    with suppress(OSError):
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_bytes(msgspec.json.encode(receipt))
 
 
 def _download(downloader: "_Downloader", repository: str, tag: str | None) -> _Receipt:
@@ -90,25 +82,22 @@ def _download(downloader: "_Downloader", repository: str, tag: str | None) -> _R
 class _Downloader:
     """This end of the conversation with the child."""
 
-    def __init__(self, repository: str, report: Callable[[Progress], None]) -> None:
+    def __init__(self, repository: str, report: Report) -> None:
         self.offline_reason: str | None = None
         self._repository = repository
         self._report = report
         self._progress = Progress("download", 0, 0)
         self._storage: Path | None = None
         self._snapshots: set[str] = set()
-        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        # A session of its own keeps Ctrl-C from the child: the caller decides what that means.
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("downloader.py"), repository],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        self._requests = cast(IO[bytes], self._child.stdin)
-        self._reader = threading.Thread(target=self._read, name="llama_actors download", daemon=True)
-        self._reader.start()
+        self._connection, childs_end = Pipe()
+        with childs_end:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("downloader.py"), repository],
+                stdin=childs_end.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # This keeps Ctrl-C from the child: the caller decides what it means.
+            )
 
     def list_files(self) -> list[str]:
         listing = self._answer(failure=Unavailable)
@@ -119,9 +108,8 @@ class _Downloader:
 
     def download(self, names: list[str]) -> Path:
         """Fetch the files, and return the snapshot folder that they are in."""
-        with suppress(BrokenPipeError):  # Waiting for the answer finds out that the child has gone.
-            self._requests.write(json.dumps(names).encode() + b"\n")
-            self._requests.flush()
+        with suppress(ConnectionError):  # Waiting for the answer finds out that the child has gone.
+            self._connection.send(names)
         self._snapshots.update(self._answer(failure=LoadError)["snapshots"])
         if len(self._snapshots) > 1:
             raise LoadError(f"{self._repository} was updated during the download; try again")
@@ -130,30 +118,22 @@ class _Downloader:
     def close(self) -> None:
         self._child.kill()
         self._child.wait()
-        self._reader.join()
-        with suppress(BrokenPipeError):
-            self._requests.close()
+        self._connection.close()
         self._sweep()
-
-    def _read(self) -> None:
-        with cast(IO[bytes], self._child.stdout) as output:
-            for line in output:
-                self._lines.put(line)
-        self._lines.put(b"")
 
     def _answer(self, failure: type[LoadError]) -> dict[str, Any]:
         while True:
             self._report(self._progress)
-            try:
-                line = self._lines.get(timeout=HEARTBEAT_SECONDS)
-            except queue.Empty:
+            if not self._connection.poll(HEARTBEAT_SECONDS):
                 continue
-            if not line:
+            try:
+                message = self._connection.recv()
+            except (EOFError, OSError):
                 raise LoadError(
                     f"the download of {self._repository} ended with status {self._child.wait()}; "
                     f"try again, or run `hf download {self._repository}` to see why"
-                )
-            match message := json.loads(line):
+                ) from None
+            match message:
                 case {"done": done, "total": total}:
                     self._progress = Progress("download", done, total)
                 case {"error": explanation}:

@@ -7,22 +7,13 @@ is refused, because a model that is slightly wrong still loads and still talks.
 A change to what is written needs a new `CONVERTER_VERSION` in `sources/cache.py`.
 """
 
-from collections.abc import Callable
-from pathlib import Path
-
-from llama_actors.progress import Progress
 from llama_actors.sources.checkpoint import Checkpoint
 from llama_actors.sources.conversion import bert, llama
 from llama_actors.sources.conversion.plan import Plan, write
+
+__all__ = ["describe", "write"]
 
 
 def describe(checkpoint: Checkpoint) -> Plan:
     """Read the settings, and refuse what cannot be converted. The weights need not be there yet."""
     return bert.describe(checkpoint) if checkpoint.model_type() == "bert" else llama.describe(checkpoint)
-
-
-def convert(
-    checkpoint: Checkpoint, conversion_type: str, target: Path, report: Callable[[Progress], None]
-) -> None:
-    report(Progress("convert", 0, 0))
-    write(checkpoint, describe(checkpoint), conversion_type, target, report)

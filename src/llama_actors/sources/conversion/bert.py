@@ -7,15 +7,7 @@ import msgspec
 from gguf import PoolingType
 
 from llama_actors.sources.checkpoint import Checkpoint, is_settings
-from llama_actors.sources.conversion.plan import (
-    BaseConfig,
-    Plan,
-    Positive,
-    Size,
-    Tensor,
-    layer,
-    start_metadata,
-)
+from llama_actors.sources.conversion.plan import BaseConfig, Plan, Positive, Size, Tensor, layer
 from llama_actors.sources.conversion.vocabulary import Vocabulary, steps, summary
 
 _ENCODERS = ("BertModel", "BertForMaskedLM", "BertForPreTraining")
@@ -68,7 +60,7 @@ class _Prompts(msgspec.Struct):
 def describe(checkpoint: Checkpoint) -> Plan:
     config = checkpoint.read("config.json", _Config)
     _check(checkpoint, config)
-    writer = start_metadata("bert", checkpoint.name, config)
+    writer = config.start_metadata("bert", checkpoint.name)
     writer.add_layer_norm_eps(config.layer_norm_eps)
     writer.add_token_type_count(config.type_vocab_size)
     writer.add_causal_attention(False)

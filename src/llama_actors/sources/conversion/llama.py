@@ -10,15 +10,7 @@ import numpy as np
 
 from llama_actors.errors import LoadError
 from llama_actors.sources.checkpoint import Checkpoint
-from llama_actors.sources.conversion.plan import (
-    BaseConfig,
-    Plan,
-    Positive,
-    Size,
-    Tensor,
-    layer,
-    start_metadata,
-)
+from llama_actors.sources.conversion.plan import BaseConfig, Plan, Positive, Size, Tensor, layer
 from llama_actors.sources.conversion.vocabulary import Step, Vocabulary, steps, summary
 from llama_actors.sources.files import read_start
 
@@ -107,7 +99,7 @@ class _Generation(msgspec.Struct):
 def describe(checkpoint: Checkpoint) -> Plan:
     config = checkpoint.read("config.json", _Config)
     _check(checkpoint, config)
-    writer = start_metadata("llama", checkpoint.name, config)
+    writer = config.start_metadata("llama", checkpoint.name)
     writer.add_vocab_size(config.vocab_size)
     writer.add_head_count_kv(config.key_value_heads)
     writer.add_key_length(config.head_size)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from llama_actors.errors import LoadError
-from llama_actors.progress import Progress
+from llama_actors.progress import Progress, Report
 from llama_actors.sources.checkpoint import Checkpoint
 from llama_actors.sources.files import read_start
 
@@ -39,6 +39,18 @@ class BaseConfig(msgspec.Struct, kw_only=True):
     num_attention_heads: Size
     max_position_embeddings: Size
     architectures: list[str] | None = None
+
+    def start_metadata(self, architecture: str, name: str) -> gguf.GGUFWriter:
+        writer = gguf.GGUFWriter(None, architecture)
+        # llama.cpp changes how it tokenizes when it finds one of these in a model's name.
+        if not re.search("phi-?3|modern-bert", name, re.IGNORECASE):
+            writer.add_name(name.rpartition("/")[2].encode(errors="replace").decode())
+        writer.add_context_length(self.max_position_embeddings)
+        writer.add_embedding_length(self.hidden_size)
+        writer.add_feed_forward_length(self.intermediate_size)
+        writer.add_block_count(self.num_hidden_layers)
+        writer.add_head_count(self.num_attention_heads)
+        return writer
 
 
 @dataclass(frozen=True)
@@ -74,19 +86,6 @@ class Plan:
     computed: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
 
-def start_metadata(architecture: str, name: str, config: BaseConfig) -> gguf.GGUFWriter:
-    writer = gguf.GGUFWriter(None, architecture)
-    # llama.cpp changes how it tokenizes when it finds one of these in a model's name.
-    if not re.search("phi-?3|modern-bert", name, re.IGNORECASE):
-        writer.add_name(name.rpartition("/")[2].encode(errors="replace").decode())
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    return writer
-
-
 def layer(
     source: str, target: str, shape: tuple[int, ...], *, bias: bool, rotary: int | None = None
 ) -> dict[str, Tensor]:
@@ -119,13 +118,7 @@ def _locate(checkpoint: Checkpoint, plan: Plan) -> Locations:
     return {tensor: found[tensor] for tensor in plan.tensors.values() if tensor in found}
 
 
-def write(
-    checkpoint: Checkpoint,
-    plan: Plan,
-    conversion_type: str,
-    target: Path,
-    report: Callable[[Progress], None],
-) -> None:
+def write(checkpoint: Checkpoint, plan: Plan, conversion_type: str, target: Path, report: Report) -> None:
     locations = _locate(checkpoint, plan)
     types = {tensor: _storage_type(tensor, Type[conversion_type]) for tensor in locations}
     _write_header(plan, types, conversion_type, target)
