@@ -77,3 +77,11 @@ def test_impossible_boundaries_are_refused(boundaries):
     document = json.loads(export_json("alice", Transcript("", turns("ua ua"))))
     with pytest.raises((ValueError, TypeError), match="turn_boundaries"):
         import_json(json.dumps(document | {"turn_boundaries": boundaries}))
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999", "-1e999"])
+def test_an_import_refuses_a_number_that_would_be_stored_as_null(number):
+    exported = '[{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 0.5}}}]}]'
+    assert import_json(exported)[1].messages()[0].tool_calls[0].arguments == {"x": 0.5}
+    with pytest.raises(ValueError, match=f"the number {number}"):
+        import_json(exported.replace("0.5", number))

@@ -1,10 +1,11 @@
 """A conversation's record, and its portable JSON form."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, pairwise
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -94,7 +95,7 @@ def import_json(exported: str | bytes) -> tuple[str | None, Transcript]:
     try:
         # Given bytes, `json` works out the encoding and skips a byte order mark.
         encoded = exported.encode() if isinstance(exported, str) else exported
-        document = json.loads(encoded, parse_constant=_refuse)
+        document = json.loads(encoded, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the exported session is not valid JSON: {error}") from None
     export: _Export = converted(
@@ -116,6 +117,8 @@ def import_json(exported: str | bytes) -> tuple[str | None, Transcript]:
     return export.name, Transcript(opening.system, _split(messages, boundaries))
 
 
-def _refuse(constant: str) -> NoReturn:
-    """Python's `json` takes NaN and Infinity, and the store would keep them as null."""
-    raise ValueError(f"it has the number {constant}")
+def _finite(text: str) -> float:
+    """Python's `json` takes NaN, Infinity and 1e999, and the store would keep them as null."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"it has the number {text}")
+    return number
