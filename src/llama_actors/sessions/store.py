@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import anyio
 import msgspec
+from anyio import to_thread
 
 from llama_actors.errors import SessionConflict, StoreError
 from llama_actors.log import Logger
@@ -28,7 +29,7 @@ LOCK_PATIENCE_SECONDS = 5
 ERASE_PATIENCE_SECONDS = 1
 LARGEST_REWRITE_BYTES = 8 << 20
 REWRITE_SHARE_OF_TIME = 0.05
-_RETRY_MILLISECONDS = 20
+_RETRY_SECONDS = 0.02
 _APPLICATION_ID = int.from_bytes(b"LLAC")
 _EMPTY_LOG = "PRAGMA wal_checkpoint(TRUNCATE)"
 
@@ -124,7 +125,8 @@ class Store:
                     f"another writer changed or deleted this session in {self._database.name}, so this "
                     "change was not stored; look at the history and try again"
                 )
-            db.execute("DELETE FROM turns WHERE session = ? AND position >= ?", [transcript.id, keep])
+            if keep < len(transcript.turns):
+                db.execute("DELETE FROM turns WHERE session = ? AND position >= ?", [transcript.id, keep])
             _insert(db, transcript.id, keep, add)
 
         erase = keep < len(transcript.turns) or transcript.system not in ("", system)
@@ -150,11 +152,11 @@ async def open_store(path: str | None) -> AsyncIterator[Store]:
     """Open the store at `path`, creating it if need be. Without a path it lives in memory."""
     database = _Database(path)
     try:
-        await anyio.to_thread.run_sync(database.open, limiter=database.limiter)
+        await to_thread.run_sync(database.open, limiter=database.limiter)
         yield Store(database)
     finally:
         with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(database.close, limiter=database.limiter)
+            await to_thread.run_sync(database.close, limiter=database.limiter)
 
 
 def _insert(db: sqlite3.Connection, session: str, position: int, turns: Sequence[Turn]) -> None:
@@ -174,7 +176,7 @@ class _Database:
         self.limiter = anyio.CapacityLimiter(1)
         self._lock = threading.Lock()
         self._gave_up_at = -math.inf
-        self._opened_files: dict[Path, os.stat_result] = {}
+        self._opened_files: dict[str, os.stat_result] = {}
         self._erasing_failed = False
         self._owes_rewrite = False
         self._next_rewrite_at = -math.inf
@@ -192,13 +194,13 @@ class _Database:
                 connection.execute(f"PRAGMA {setting}")
             connection.execute("PRAGMA temp_store = MEMORY")  # So that no text is copied to temporary files.
             with connection:
-                connection.execute(f"PRAGMA busy_timeout = {int(LOCK_PATIENCE_SECONDS * 1000)}")
+                self._set_timeout(LOCK_PATIENCE_SECONDS)
                 connection.execute("BEGIN IMMEDIATE" if is_new else "BEGIN")
                 for statement in _SCHEMA if self._is_new() else ():  # Another process may have come first.
                     connection.execute(statement)
             if self._path:
                 journals = [Path(f"{self._path.resolve()}-{suffix}") for suffix in ("wal", "shm")]
-                self._opened_files = {file: file.stat() for file in (self._path, *journals)}
+                self._opened_files = {str(file): file.stat() for file in (self._path, *journals)}
 
     def close(self) -> None:
         with self._lock:
@@ -212,9 +214,7 @@ class _Database:
     async def run(self, work: _Work[Result], *, write: bool = False, erase: bool = False) -> Result:
         """Run one transaction in a thread. With `erase`, what it deletes is also wiped from the files."""
         asked_at = time.monotonic()
-        return await anyio.to_thread.run_sync(
-            self._transact, work, write, erase, asked_at, limiter=self.limiter
-        )
+        return await to_thread.run_sync(self._transact, work, write, erase, asked_at, limiter=self.limiter)
 
     def _transact(self, work: _Work[Result], write: bool, erase: bool, asked_at: float) -> Result:
         with self._lock, self._explained():
@@ -222,7 +222,7 @@ class _Database:
             with self._connection as connection:
                 # A call that was already queued when an earlier one timed out has waited long enough.
                 patience_seconds = 0 if asked_at < self._gave_up_at else LOCK_PATIENCE_SECONDS
-                connection.execute(f"PRAGMA busy_timeout = {int(patience_seconds * 1000)}")
+                self._set_timeout(patience_seconds)
                 try:
                     connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 except sqlite3.OperationalError:
@@ -280,7 +280,7 @@ class _Database:
         until = time.monotonic() + patience_seconds
         while True:
             is_last_try = time.monotonic() >= until
-            self._connection.execute(f"PRAGMA busy_timeout = {0 if is_last_try else _RETRY_MILLISECONDS}")
+            self._set_timeout(0 if is_last_try else _RETRY_SECONDS)
             try:
                 row = self._connection.execute(statement).fetchone()
                 if statement != _EMPTY_LOG or not row[0]:  # A blocked checkpoint says so in its result.
@@ -290,21 +290,26 @@ class _Database:
                     raise
             if is_last_try:
                 raise TimeoutError(_ADVICE[sqlite3.SQLITE_BUSY])
-            time.sleep(_RETRY_MILLISECONDS / 1000)
+            time.sleep(_RETRY_SECONDS)
+
+    def _set_timeout(self, seconds: float) -> None:
+        self._connection.execute(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
 
     def _check_files(self) -> None:
         """SQLite would go on writing to a file that it has open, where nobody will ever look."""
         for file, opened in self._opened_files.items():
-            with suppress(FileNotFoundError, NotADirectoryError):
-                if os.path.samestat(file.stat(), opened):
+            try:
+                # This runs twice for each turn, so it does without `Path` and `suppress`.
+                if os.path.samestat(os.stat(file), opened):  # noqa: PTH116
                     continue
-            # The latest turns are only in the log, so move them to the database, wherever that is now.
-            # If another database has taken its place, the log's index may be that one's, and is left alone.
-            if file == self._path and not file.exists():
-                with suppress(sqlite3.Error, TimeoutError):
-                    self._execute_when_free(_EMPTY_LOG, patience_seconds=0)
+            except (FileNotFoundError, NotADirectoryError):
+                # The latest turns are only in the log, so move them to the database, wherever that is now.
+                # Had another database taken its place, the log's index might be that one's.
+                if Path(file) == self._path:
+                    with suppress(sqlite3.Error, TimeoutError):
+                        self._execute_when_free(_EMPTY_LOG, patience_seconds=0)
             raise StoreError(
-                f"cannot use the store {self.name}: {file.name} was deleted, moved or replaced while "
+                f"cannot use the store {self.name}: {Path(file).name} was deleted, moved or replaced while "
                 "it was open; put it back, or open the model again"
             )
 
