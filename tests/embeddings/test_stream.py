@@ -107,3 +107,16 @@ async def test_memory_is_flat_from_ten_thousand_texts_to_a_hundred_thousand(enco
     async with open_embedder(encoder, threads=1) as pool, pool.stream(texts, chunk_size=250) as stream:
         blocks = {chunk.start + 250: sys.getallocatedblocks() async for chunk in stream}
     assert blocks[100_000] - blocks[10_000] < 5000  # One object kept for each text would be 90,000.
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_source_that_leaks_a_cancellation_fails_its_stream_alone(encoder):
+    async def leaky():
+        yield "babe"
+        raise anyio.get_cancelled_exc_class()
+
+    async with open_embedder(encoder) as pool:
+        async with pool.stream(leaky()) as stream:
+            with pytest.raises(RuntimeError, match="cancellation"):
+                await anext(stream)
+        assert len(await pool.embed(["babe"])) == 1

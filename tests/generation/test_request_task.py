@@ -9,7 +9,7 @@ import anyio
 import pytest
 import structlog
 
-from llama_actors import Done, Overloaded, ToolCall, open_model
+from llama_actors import ActorCrashed, Done, Message, Overloaded, ToolCall, open_model
 from llama_actors.generation.request import Request
 from llama_actors.generation.router import Ticket
 from llama_actors.sessions.store import Store
@@ -169,3 +169,45 @@ async def test_nothing_is_kept_of_a_request_however_it_ended():
     async with open_model(script, context_size=200, replicas=2) as model:
         await use()
         await until(lambda: count() <= earlier)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_overflow_policy_that_leaks_a_cancellation_fails_its_turn_alone():
+    async def leaky(messages, overflow):
+        raise asyncio.CancelledError
+
+    async with open_model(Script("ok"), context_size=100) as model:
+        chat = await model.session("alice", messages=[Message("user", "long " * 50)], on_overflow=leaky)
+        assert isinstance(await outcome(chat.send("hi")), ActorCrashed)
+        assert (await model.generate("hi")).text == "ok"
+
+
+async def test_a_turn_can_follow_at_once_on_a_stream_with_tools_that_was_dropped():
+    def unused() -> None: ...
+
+    async with open_model(Script("answer")) as model:
+        chat = await model.session("alice")
+        async for _ in chat.stream("go", tools=[unused]):
+            break
+        assert (await chat.send("next")).text == "answer"
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+async def test_a_cancelled_caller_goes_on_only_after_its_tool_has_cleaned_up(streaming):
+    async def hang() -> str:
+        try:
+            scope.cancel()
+            await anyio.sleep_forever()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.sleep(0.01)
+            order.append("tool")
+
+    order = []
+    async with open_model(calling("hang")) as model:
+        with anyio.CancelScope() as scope:
+            await (
+                drain(model.stream("go", tools=[hang])) if streaming else model.generate("go", tools=[hang])
+            )
+        order.append("caller")
+    assert order == ["tool", "caller"]

@@ -6,7 +6,7 @@ import pytest
 
 from llama_actors import ActorCrashed, ModelSpec, open_model, open_supervisor
 from llama_actors.testing import Script
-from tests.support.driving import before, drain, gather, open_tiny, outcome, read
+from tests.support.driving import before, drain, gather, open_tiny, outcome, read, until
 from tests.support.tiny import words
 
 pytestmark = pytest.mark.anyio
@@ -68,6 +68,22 @@ async def test_a_stream_that_makes_progress_outlives_any_number_of_crashes_that_
     script = Script("abc" * 20)
     for tokens in range(3, 60, 3):
         script.crash(after_tokens=tokens)
-    async with open_model(script, max_restarts=25) as model, model.stream("hi") as stream:
+    async with open_model(script, max_restarts=19) as model, model.stream("hi") as stream:
         assert await read(stream, 1) + "".join((await drain(stream))[0]) == "abc" * 20
         assert model.stats().restarts == 19
+
+
+async def test_a_nearly_spent_budget_does_not_make_healthy_requests_take_turns():
+    script = Script("abc" * 100)
+    for tokens in (20, 40, 60):
+        script.crash(after_tokens=tokens)
+    script.stall(after_tokens=100)
+    async with (
+        open_model(script, max_restarts=3) as model,
+        model.stream("a") as first,
+        model.stream("b") as second,
+    ):
+        await until(lambda: model.stats().completion_tokens >= 100)
+        assert (model.stats().restarts, model.stats().active) == (3, 2)
+        script.resume()
+        assert {reply.text for _, reply in await gather(drain(first), drain(second))} == {"abc" * 100}

@@ -1,9 +1,11 @@
 """Text that is deleted, rewound or replaced is in no file and in no cache."""
 
+import anyio
 import pytest
 
 from llama_actors.engine.cache.index import pack
-from tests.support.driving import GREEDY, assert_same, fresh, open_tiny
+from llama_actors.sessions.store import Store
+from tests.support.driving import GREEDY, assert_same, fresh, open_tiny, until
 from tests.support.tiny import words
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
@@ -60,6 +62,25 @@ async def test_a_secret_is_gone_at_once_and_closing_does_not_write_it_again(
         await (chat := await model.session("alice", **session)).send("Remember it.", **OPTIONS)
         await erase(model, chat)
         assert holders(tmp_path, tokens) == []
+    assert holders(tmp_path, tokens) == []
+
+
+@pytest.mark.parametrize("dedicated", [False, True])
+async def test_so_is_one_whose_deletion_is_under_way_as_the_model_closes(
+    dense, tmp_path, files, monkeypatch, dedicated
+):
+    async def wait_for_closing(*arguments):
+        began.set()
+        await until(lambda: model.tree().state != "running")
+        return await really_delete(*arguments)
+
+    began, really_delete = anyio.Event(), Store.delete
+    monkeypatch.setattr(Store, "delete", wait_for_closing)
+    async with anyio.create_task_group() as group, open_tiny(dense, **files) as model:
+        tokens, chat = await model.tokenize(SECRET), await model.session("alice", dedicated=dedicated)
+        await chat.send(SECRET, **OPTIONS)
+        group.start_soon(chat.delete)
+        await began.wait()
     assert holders(tmp_path, tokens) == []
 
 

@@ -1,8 +1,10 @@
 """Opening, refusing and deleting never touch more than the session that was meant."""
 
+import anyio
 import pytest
 
-from llama_actors import ActorStopped, LoadError, Message, Overloaded, open_model
+from llama_actors import ActorStopped, LoadError, Message, Overloaded, StoreError, open_model
+from llama_actors.sessions.store import Store
 from llama_actors.testing import Script
 from tests.support.driving import gather, open_tiny, outcome
 
@@ -94,3 +96,24 @@ async def test_a_sessions_cache_scope_has_the_limit_of_a_requests(model):
     with pytest.raises(ValueError, match="limit"):
         await model.session("alice", cache_scope="x" * 100_000)
     assert await model.list_sessions() == []
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_opening_a_name_while_it_is_being_deleted_waits_for_the_outcome(model, monkeypatch, fails):
+    async def open_then_delete(*arguments):
+        group.start_soon(reopen)
+        await anyio.wait_all_tasks_blocked()
+        if fails:
+            raise StoreError("the disk is full")
+        return await delete(*arguments)
+
+    async def reopen():
+        opened.append(await model.session("alice"))
+
+    await (old := await model.session("alice")).send("hi")
+    delete, opened = Store.delete, []
+    monkeypatch.setattr(Store, "delete", open_then_delete)
+    async with anyio.create_task_group() as group:
+        assert isinstance(await outcome(old.delete()), StoreError) == fails
+    await opened[0].send("again")
+    assert (opened[0] is old, len(opened[0].history)) == ((True, 4) if fails else (False, 2))

@@ -48,10 +48,11 @@ class Batch(Work):
 class PoolReplica(Replica[Batch]):
     def __init__(self) -> None:
         super().__init__()
+        self.running = self.work  # Nothing waits at a pool's replica.
         self.idle: list[int] = []
         self.busy: dict[int, tuple[Batch, list[int]]] = {}
         """Each busy worker's batch, and the workers that sit idle while it uses their threads."""
-        self.in_doubt = False
+        self.may_be_dead = False
         """Another has died since it last spoke. They may have died together, as on one machine."""
 
     def count_active(self) -> int:
@@ -96,7 +97,6 @@ class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
         batch, borrowed = replica.busy.pop(event.worker)
         replica.idle += [*borrowed, event.worker]
         replica.work.remove(batch)
-        replica.running.remove(batch)
         self.acquit(batch)
         size = self.width * _FLOAT_BYTES
         for at, (call, position, tokens) in enumerate(batch.rows):
@@ -111,19 +111,21 @@ class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
 
     def detach(self, replica: PoolReplica, crash: Crash | None) -> None:
         batches = [batch for batch, _ in replica.busy.values()]
-        replica.busy, replica.work, replica.running = {}, set(), set()
+        replica.busy.clear()
+        replica.work.clear()
         if culprit := self.blame(replica, batches, crash):
             self.acquit(culprit)
-            batches = self.suspects[:0] = self._narrow_down(culprit)
+            batches = self._narrow_down(culprit)
+            self.suspects[:0] = batches
         self._retries[:0] = batches
         for other in self.replicas:  # A batch that went from one dead replica to the next would look guilty.
-            other.in_doubt = other.link is not None
+            other.may_be_dead = other.link is not None
             other.send(Ping())
         self.feed()
 
     def hear(self, replica: PoolReplica) -> None:
-        if replica.in_doubt:
-            replica.in_doubt = False
+        if replica.may_be_dead:
+            replica.may_be_dead = False
             self.feed()
 
     def stop(self, reason: ActorStopped) -> None:
@@ -146,7 +148,7 @@ class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
 
     def _choose(self, batch: Batch | None) -> PoolReplica | None:
         """The least busy replica comes first, since a replica's workers share its memory bus."""
-        able = [replica for replica in self.open_to(batch) if replica.idle and not replica.in_doubt]
+        able = [replica for replica in self.open_to(batch) if replica.idle and not replica.may_be_dead]
         return min(able, key=lambda replica: len(replica.work), default=None)
 
     def _send(self, batch: Batch, replica: PoolReplica) -> None:
@@ -155,7 +157,6 @@ class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
             borrowed, replica.idle = replica.idle, []
         replica.busy[worker] = batch, borrowed
         replica.work.add(batch)
-        replica.running.add(batch)
         replica.send(Embed(worker, [row.tokens for row in batch.rows], alone=bool(borrowed)))
 
     def _narrow_down(self, culprit: Batch) -> list[Batch]:

@@ -303,6 +303,9 @@ class EmbeddingStream:
                 self._ending = StopAsyncIteration()
         except Exception as error:
             self._ending = self._ending or error
+        except anyio.get_cancelled_exc_class():
+            if not self._pool.stopped:  # If it went further, it would cancel every other stream.
+                self._ending = RuntimeError("the stream's source let a cancellation of its own escape")
         finally:
             self._changed.notify()
 

@@ -12,11 +12,10 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.prompts import Expectation, Prompt, Prompts, Shaping
 from llama_actors.engine.protocol import SHARED, Output, Sample, Sampling, Submit
-from llama_actors.errors import ContextOverflow, InvalidConstraint, InvalidOutput
+from llama_actors.errors import ContextOverflow, InvalidOutput
 from llama_actors.generation.options import Options, parse_options
 from llama_actors.generation.request import Request, RequestGroup
 from llama_actors.generation.router import Router, Ticket, log
-from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.messages import Message, ToolCall
 from llama_actors.replies import FinishReason, Logprob, Part, Reasoning, Reply, Text, Timings, Usage
 
@@ -42,7 +41,6 @@ class Responder:
         request: Request,
         options: Options,
         make_prompt: MakePrompt,
-        *,
         engine: int = SHARED,
         session: str | None = None,
     ) -> None:
@@ -53,7 +51,7 @@ class Responder:
         while True:
             prompt = await make_prompt(added, shaping)
             expectation = await self.prompts.expect(prompt, shaping)
-            round_ = Round(prompt, expectation, options, self.prompts.context_size, self.prompts.tokenizer)
+            round_ = Round(request, prompt, expectation, options, self.prompts)
             reply = await self._decode(request, round_, Ticket(engine, session))
 
             if not (reply.tool_calls and shaping.toolbox and shaping.toolbox.runs):
@@ -71,28 +69,27 @@ class Responder:
     async def _decode(self, request: Request, round_: "Round", ticket: Ticket) -> Reply:
         """Generate one round, across crashes and moves. However it ends, it joins `request.rounds`."""
         await checkpoint_if_cancelled()
-        log.info(
-            "request started",
-            request=ticket.number,
-            session=ticket.session,
-            prompt_tokens=len(round_.prompt.tokens),
-        )
+        fields = {"request": ticket.number, "session": ticket.session}
+        log.info("request started", **fields, prompt_tokens=len(round_.prompt.tokens))
         try:
             while not round_.ending:
                 self.router.submit(ticket, round_.command(ticket))
                 request.accept(ticket)
                 async for output in ticket:  # It stops early if the replica is lost, or the ticket is moved.
-                    request.emit(round_.take(output))
+                    round_.take(output)
         finally:
             await self.router.withdraw(ticket)
-            for output in ticket.outputs:  # What the engine wrote before a cancel reached it.
-                request.emit(round_.take(output))
-            request.emit(round_.finish())
-            request.rounds.append(reply := round_.reply(ticket))
-            result = "cancelled" if request.cancelled else reply.finish_reason
-            log.info("request ended", request=ticket.number, result=result, **asdict(reply.usage))
+            request.rounds.append(reply := round_.finish(ticket))
+            failure = ticket.error or self.router.stopped
+            result = (
+                "cancelled"
+                if request.cancelled
+                else type(failure).__name__
+                if failure
+                else reply.finish_reason
+            )
+            log.info("request ended", **fields, result=result, **asdict(reply.usage))
         await checkpoint_if_cancelled()
-        round_.raise_if_failed()
         return reply
 
     async def _value(self, reply: Reply, expectation: Expectation, shaping: Shaping, options: Options) -> Any:
@@ -117,21 +114,17 @@ class Round:
     """One prompt, and the reply to it so far. That is all that is needed to resume on another engine."""
 
     def __init__(
-        self,
-        prompt: Prompt,
-        expectation: Expectation,
-        options: Options,
-        context_size: int,
-        tokenizer: Tokenizer,
+        self, request: Request, prompt: Prompt, expectation: Expectation, options: Options, prompts: Prompts
     ) -> None:
-        if (room := context_size - len(prompt.tokens)) < 1:
-            raise ContextOverflow(len(prompt.tokens), context_size)
+        if (room := prompts.context_size - len(prompt.tokens)) < 1:
+            raise ContextOverflow(len(prompt.tokens), prompts.context_size)
         self.prompt = prompt
-        self.ending: Output | None = None
+        self.ending: FinishReason | None = None
+        self._request = request
         self._expectation = expectation
         self._options = options
         self._max_tokens = min(options.max_tokens or room, room)
-        self._tokenizer = tokenizer
+        self._tokenizer = prompts.tokenizer
         self._tokens: list[int] = []
         self._parts: list[Part] = []
         self._logprobs: list[Logprob] = []
@@ -155,40 +148,25 @@ class Round:
             markers=self._expectation.markers,
         )
 
-    def take(self, output: Output) -> list[Part]:
-        """Return the events that a step's output completes."""
+    def take(self, output: Output) -> None:
         self._tokens += [sample[0] for sample in output.samples]
         self._drafted += output.drafted
         self._accepted += output.accepted
         if self._options.sampling.logprobs is not None:
             self._logprobs += map(self._logprob, output.samples)
-        if output.ending:
-            self.ending = output
-        if not output.text:
-            return []
-        parser = self._expectation.parser
-        return self._record(parser.feed(output.text) if parser else [Text(output.text)])
+        if output.text:
+            parser = self._expectation.parser
+            self._emit(parser.feed(output.text) if parser else [Text(output.text)])
+        if output.ending in ("stop", "length", "cancelled"):
+            self.ending = output.ending
 
-    def finish(self) -> list[Part]:
-        """Return the events that the parser was holding back."""
-        return self._record(parser.finish()) if (parser := self._expectation.parser) else []
-
-    def raise_if_failed(self) -> None:
-        match self.ending:
-            case Output(ending="failed", error=error):
-                raise InvalidOutput(error)
-            case Output(ending="refused", error=error):
-                raise InvalidConstraint(error)
-
-    def reply(self, ticket: Ticket) -> Reply:
+    def finish(self, ticket: Ticket) -> Reply:
+        for output in ticket.outputs:  # What the engine wrote before a cancel reached it.
+            self.take(output)
+        if parser := self._expectation.parser:
+            self._emit(parser.finish())
         text, reasoning = text_of(Text, self._parts), text_of(Reasoning, self._parts)
         calls = tuple(part for part in self._parts if isinstance(part, ToolCall))
-        finish_reason: FinishReason = "error"
-        match self.ending:
-            case Output(ending="stop"):
-                finish_reason = "tool_calls" if calls else "stop"
-            case Output(ending="length"):
-                finish_reason = "length"
         ended_at = time.perf_counter()
         started_at, first_token_at = ticket.started_at or ended_at, ticket.first_token_at or ended_at
         return Reply(
@@ -196,7 +174,7 @@ class Round:
             reasoning=reasoning,
             tool_calls=calls,
             messages=(Message("assistant", text, reasoning=reasoning, tool_calls=calls),),
-            finish_reason=finish_reason,
+            finish_reason="tool_calls" if calls and self.ending == "stop" else self.ending or "error",
             usage=Usage(
                 prompt_tokens=len(self.prompt.tokens),
                 cached_tokens=ticket.cached_tokens,
@@ -212,16 +190,14 @@ class Round:
             logprobs=tuple(self._logprobs),
         )
 
-    def _record(self, parts: Sequence[Part]) -> list[Part]:
-        events = []
+    def _emit(self, parts: Sequence[Part]) -> None:
         for part in parts:
             if isinstance(part, Text) and self._logprobs_streamed < len(self._logprobs):
                 part = Text(part.text, logprobs=tuple(self._logprobs[self._logprobs_streamed :]))
                 self._logprobs_streamed = len(self._logprobs)
             # A reader may change the arguments of the call that it is given.
             self._parts.append(deepcopy(part) if isinstance(part, ToolCall) else part)
-            events.append(part)
-        return events
+            self._request.emit(part)
 
     def _logprob(self, sample: Sample) -> Logprob:
         token, logprob, alternatives = sample

@@ -14,12 +14,12 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from llama_actors.actors.tasks import Signal, callback_scheduler
-from llama_actors.errors import ActorStopped, LlamaError, Overloaded, afresh
+from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, Overloaded, afresh, caused_by
 from llama_actors.generation.router import Ticket
 from llama_actors.replies import Done, Event, Part, Reply, Timings, Usage
 
 Result = TypeVar("Result")
-Work: TypeAlias = Callable[["Request"], Awaitable[Result]]
+Handler: TypeAlias = Callable[["Request"], Awaitable[Result]]
 """A request's whole life. It enters `request.cancellable()` once, around the part that may be cut short."""
 
 _EVENTS_PER_YIELD = 32
@@ -40,9 +40,9 @@ class RequestGroup:
         self.slots = slots
         self.max_queue = max_queue
 
-    async def run(self, work: Work[Result]) -> Result:
+    async def run(self, handler: Handler[Result]) -> Result:
         await checkpoint_if_cancelled()
-        result: Result = await Request(self, work).result()
+        result: Result = await Request(self, handler).result()
         return result
 
     def stop(self, reason: ActorStopped) -> None:
@@ -53,13 +53,13 @@ class RequestGroup:
 class Request:
     """What a caller shares with the task that serves it. Making one starts that task."""
 
-    def __init__(self, group: RequestGroup, work: Work[Any], reader: "Reader | None" = None) -> None:
+    def __init__(self, group: RequestGroup, handler: Handler[Any], reader: "Reader | None" = None) -> None:
         group.check_usable()
         self.reader = reader
         self.rounds: list[Reply] = []
         self.ticket: Ticket | None = None
         """The latest round's, once the request has been accepted."""
-        self.cancelled = self.ended = False
+        self.cancelled = self.is_at_tools = self.ended = False
         self.changed = Signal()
         self._group = group
         self._scope: anyio.CancelScope | None = anyio.CancelScope()
@@ -67,19 +67,22 @@ class Request:
         self._outcome: Any = None
         group.live.add(self)
         # The task gets a copy of the caller's context variables, for its tools and its log lines.
-        group.tasks.start_soon(self._run, work, name="llama_actors request")
+        group.tasks.start_soon(self._run, handler, name="llama_actors request")
 
-    async def _run(self, work: Work[Any]) -> None:
+    async def _run(self, handler: Handler[Any]) -> None:
         try:
-            self._outcome = await work(self)
-        except anyio.get_cancelled_exc_class():
-            self._outcome = ActorStopped("the model's event loop is closing")
-            raise
+            self._outcome = await handler(self)
+        except anyio.get_cancelled_exc_class() as error:
+            # An overflow policy can leak one. If it went further, it would cancel every other request.
+            self._outcome = caused_by(
+                error, ActorCrashed("a cancellation that nobody asked for ended this request")
+            )
         except BaseException as error:
             if isinstance(error, LlamaError) and error.reply is None and self.rounds:
                 error.reply = _joined(self.rounds)
             self._outcome = error
-            if not isinstance(error, Exception) and not self.is_awaited:
+            is_awaited = self.reader.is_waiting if self.reader else not self.cancelled
+            if not (isinstance(error, Exception) or is_awaited):
                 raise  # Ctrl-C must not wait for a reader who may never come.
         finally:
             self.ended = True
@@ -128,24 +131,23 @@ class Request:
         self.ticket = ticket
         self.changed.notify()
 
-    def emit(self, parts: Sequence[Part]) -> None:
+    def emit(self, part: Part) -> None:
         """It never waits for a slow reader. The context's size bounds what can pile up."""
-        if parts and self.reader:
-            self.reader.events += parts
+        if self.reader:
+            self.reader.events.append(part)
             self.changed.notify()
 
     async def run_when_awaited(self, tools: Callable[[], Awaitable[Result]]) -> Result:
         """A stream's tools start only once its reader has had every event so far, and asks for the next."""
-        if not (reader := self.reader):
-            return await tools()
-        reader.waits_for_tools = True
+        self.is_at_tools = True
         try:
-            while reader.is_behind or not reader.is_waiting:
+            while self.reader and (self.reader.is_behind or not self.reader.is_waiting):
                 await self.changed.wait()
             await checkpoint_if_cancelled()
             return await tools()
         finally:
-            reader.waits_for_tools = False
+            self.is_at_tools = False
+            self.changed.notify()
 
     def reply(self) -> Reply:
         """The rounds so far, as one reply."""
@@ -153,10 +155,6 @@ class Request:
         return replace(reply, finish_reason="cancelled", value=None) if self.cancelled else reply
 
     # The caller's side.
-
-    @property
-    def is_awaited(self) -> bool:
-        return self.reader.is_waiting if self.reader else not self.cancelled
 
     def cancel(self) -> None:
         if self._scope and not self._scope.cancel_called:
@@ -179,10 +177,21 @@ class Request:
             self._interruption = afresh(reason)
             self._scope.cancel()
 
+    async def wait(self) -> None:
+        """Wait for a change. Cancelling this cancels any tools, and lets them clean up first."""
+        try:
+            await self.changed.wait()
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True):
+                while self.is_at_tools:
+                    self.cancel()
+                    await self.changed.wait()
+            raise
+
     async def result(self) -> Any:
         try:
             while not self.ended:
-                await self.changed.wait()
+                await self.wait()
         finally:
             self.cancel()
         if isinstance(self._outcome, BaseException):
@@ -196,7 +205,7 @@ class Reader:
     def __init__(self) -> None:
         self.events: list[Part] = []
         self.position = 0
-        self.is_waiting = self.waits_for_tools = False
+        self.is_waiting = False
         self.stops_at_cancel = False
         """Whether a cancel also drops the events that were not read yet."""
         self.task: object = None
@@ -288,25 +297,18 @@ class Stream:
             if request.ended:
                 self._finished = True
                 return Done(await request.result())
-            await self._wait(request)
+            reader.is_waiting, self._reads_in_a_row = True, 0
+            if request.is_at_tools:
+                request.changed.notify()
+            try:
+                await request.wait()
+            finally:
+                reader.is_waiting = False
         raise StopAsyncIteration
-
-    async def _wait(self, request: Request) -> None:
-        reader = self._reader
-        reader.is_waiting, self._reads_in_a_row = True, 0
-        if reader.waits_for_tools:
-            request.changed.notify()
-        try:
-            await request.changed.wait()
-        except BaseException:
-            if reader.waits_for_tools:
-                request.cancel()
-            raise
-        finally:
-            reader.is_waiting = False
 
     def __del__(self) -> None:
         if self._request:
+            self._reader.task = None
             self._request.abandon()
 
 

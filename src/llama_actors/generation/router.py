@@ -23,7 +23,15 @@ from llama_actors.engine.protocol import (
     Report,
     Submit,
 )
-from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, LoadError, caused_by
+from llama_actors.errors import (
+    ActorCrashed,
+    ActorStopped,
+    InvalidConstraint,
+    InvalidOutput,
+    LlamaError,
+    LoadError,
+    caused_by,
+)
 from llama_actors.hosting.link import with_traceback
 from llama_actors.hosting.replicas import Crash, Dispatcher, Replica, Work, find_culprit
 from llama_actors.log import Logger
@@ -31,6 +39,7 @@ from llama_actors.log import Logger
 log = Logger("llama_actors.model")
 
 _MOST_REMEMBERED = 1 << 16
+_FAILURES = {"failed": InvalidOutput, "refused": InvalidConstraint}
 _STEPS_TO_CLEAR = 2
 """The first token comes from the prompt, so only the second shows that a round can be decoded."""
 
@@ -172,7 +181,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
                     self.totals.update(prompt_tokens=len(ticket.command.prompt), cached_tokens=cached_tokens)
         for output in report.outputs:
             if ticket := here(output.request):
-                self._deliver(ticket, output)
+                self._deliver(ticket, replica, output)
 
     def attach(self, replica: ModelReplica, slots: int) -> None:
         replica.slots = slots
@@ -192,8 +201,10 @@ class Router(Dispatcher[ModelReplica, Ticket]):
                     engine.failure = "the model crashed twice while this session's context was being made"
         self._engines_changed.notify()
 
-        culprit = self.blame(replica, _in_order(replica.running), crash)
-        self._take_back(replica.work, culprit)
+        running = _in_order(replica.running)
+        if crash and not replica.restarts_left:
+            self._suspect_despite_progress(running, crash)
+        self._take_back(replica.work, self.blame(replica, running, crash))
 
     def engine_opened(self, number: int) -> None:
         if (engine := self._engines.get(number)) and engine.replica:
@@ -251,7 +262,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
     def forget(self, session: str, keep: list[int], engine: int = SHARED) -> None:
         """Have every cache drop the session's state, but for what it has in common with `keep`."""
         for replica in self.replicas:
-            if replica.link:
+            if replica.link and not self.stopped:
                 replica.send(Forget(SHARED, session, keep))
             else:
                 replica.to_forget.append(session)
@@ -283,7 +294,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         for ticket in _in_order(self._held):
             self._send(ticket)
 
-    def _deliver(self, ticket: Ticket, output: Output) -> None:
+    def _deliver(self, ticket: Ticket, replica: ModelReplica, output: Output) -> None:
         if output.ending == "cancelled" and ticket in self._moving:
             self._release(ticket)  # The text that this ending flushes will be held back again.
             return
@@ -296,16 +307,26 @@ class Router(Dispatcher[ModelReplica, Ticket]):
             self.totals["drafted_tokens"] += output.drafted
             self.totals["accepted_tokens"] += output.accepted
         if output.ending:
+            ticket.error = _FAILURES[output.ending](output.error) if output.ending in _FAILURES else None
             self._end(ticket)
-        elif not ticket.is_cleared and ticket.steps >= _STEPS_TO_CLEAR and self._can_afford_doubt():
-            ticket.is_cleared, ticket.strikes = True, 0
-            if self.acquit(ticket):
-                self._send_held()
+        elif ticket.steps >= _STEPS_TO_CLEAR and not ticket.is_cleared:
+            self._clear(ticket, replica)
 
-    def _can_afford_doubt(self) -> bool:
-        """Progress does not prove a round innocent. So it counts only while every replica has restarts enough
-        to find out afterwards, and a round that crashes after each few tokens is still caught in time."""
-        return all(replica.restarts_left > Ticket.strikes_to_run_alone for replica in self.replicas)
+    def _clear(self, ticket: Ticket, replica: ModelReplica) -> None:
+        if ticket in self.suspects and not replica.restarts_left:
+            return  # The next crash would be the last, so it has to be proof.
+        ticket.is_cleared, ticket.strikes = True, 0
+        if self.acquit(ticket):
+            self._send_held()
+
+    def _suspect_despite_progress(self, running: list[Ticket], crash: Crash) -> None:
+        """A replica is about to be given up. A round that has been at earlier crashes too may be causing one
+        after every few tokens, so it is worth one more restart to run those alone."""
+        for ticket in running:
+            if len(ticket.crashes) >= ticket.strikes_to_run_alone:
+                ticket.is_cleared = False
+                ticket.strikes = ticket.strikes_to_run_alone
+                crash.refund()
 
     def _take_back(self, tickets: Iterable[Ticket], culprit: Ticket | None) -> None:
         """Their engine is gone. Each one's task will submit it again, with the tokens that it has."""

@@ -1,7 +1,6 @@
 """Finds a model's files, and reads what the application's process needs from them."""
 
 import os
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import anyio
 from msgspec.structs import replace
 
-from llama_actors.actors.tasks import in_thread, open_bare_task_group
+from llama_actors.actors.tasks import in_thread, open_bare_task_group, stop_if_abandoned
 from llama_actors.engine.protocol import WeightsSettings
 from llama_actors.hosting.options import Hosting
 from llama_actors.llama.tokenizer import Tokenizer
@@ -57,18 +56,12 @@ class ModelFiles:
         return self.metadata["general.architecture"]
 
 
-class _Abandoned(BaseException):
-    pass
-
-
 async def find_files(hosting: Hosting, on_progress: Callable[[Progress], object]) -> ModelFiles:
     """Cancelling returns at once. The worker thread stops, and tidies up, at its next report."""
     latest: dict[str, Progress] = {}
-    abandoned = threading.Event()
 
     def report(progress: Progress) -> None:
-        if abandoned.is_set():
-            raise _Abandoned
+        stop_if_abandoned()
         latest[progress.stage] = progress
 
     def pass_on() -> None:
@@ -82,11 +75,8 @@ async def find_files(hosting: Hosting, on_progress: Callable[[Progress], object]
 
     async with open_bare_task_group() as group:
         group.start_soon(keep_passing_on)
-        try:
-            files = await in_thread(lambda: _read(hosting, report))
-        finally:
-            abandoned.set()
-            group.cancel_scope.cancel()
+        files = await in_thread(lambda: _read(hosting, report))
+        group.cancel_scope.cancel()
     pass_on()
     return files
 

@@ -121,7 +121,7 @@ class Dispatcher(ABC, Generic[AnyReplica, AnyWork]):
         self.stopped: ActorStopped | None = None
         self.suspects: list[AnyWork] = []
         self._reserved: AnyReplica | None = None
-        self._holds_everyone = False
+        self._admits_only_suspects = False
         """Crashes go on elsewhere. If other work kept starting, they would outrun their refunds."""
         self._fork_guard = ForkGuard(what)
 
@@ -145,7 +145,7 @@ class Dispatcher(ABC, Generic[AnyReplica, AnyWork]):
         if self._reserved is replica:
             self._reserved = None
         elif self.suspects and running:
-            self._holds_everyone = True
+            self._admits_only_suspects = True
         if crash is None:
             return None
         if culprit := find_culprit(running, crash):
@@ -163,13 +163,15 @@ class Dispatcher(ABC, Generic[AnyReplica, AnyWork]):
     def open_to(self, work: AnyWork | None, needed: AnyReplica | None = None) -> list[AnyReplica]:
         """The replicas that may take this work now. `needed` is the only one the next suspect can use."""
         serving = self.serving()
-        self._holds_everyone &= bool(self.suspects)
+        self._admits_only_suspects &= bool(self.suspects)
         if not (self.suspects and serving):
             self._reserved = None
             return serving
         chosen = needed or self._reserved or min(serving, key=lambda replica: len(replica.work))
         if work not in self.suspects:
-            return [replica for replica in serving if replica is not chosen and not self._holds_everyone]
+            return [
+                replica for replica in serving if replica is not chosen and not self._admits_only_suspects
+            ]
         # Suspects that have been cleared may run on beside the next. Other work must finish first.
         if work is not self.suspects[0] or (chosen.work and chosen is not self._reserved):
             return []

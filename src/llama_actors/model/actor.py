@@ -25,7 +25,7 @@ from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.llama.weights import only_embeds, pin_files
 from llama_actors.model.model import Model, ModelInfo
 from llama_actors.model.options import ModelOptions, ModelSettings, parse_model_options
-from llama_actors.sessions.registry import Sessions
+from llama_actors.sessions.session import Sessions
 from llama_actors.sessions.store import open_store
 from llama_actors.sources import check_gguf
 from llama_actors.validation import StrPath
@@ -83,7 +83,6 @@ class ModelActor(HostingActor[Model, ModelReplica]):
         async with (
             open_store(self._settings.store) as self._store,
             open_supervisor() as self._session_supervisor,
-            open_bare_task_group() as self._tasks,
         ):
             self.files = await find_files(self.hosting, self.show)
             await in_thread(self._check_files)
@@ -92,7 +91,11 @@ class ModelActor(HostingActor[Model, ModelReplica]):
                 template = self.files.metadata.get("tokenizer.chat_template")
             self._prompts = Prompts(self.files.tokenizer, template)
             await self._prompts.warm_up()  # Not in the background, whose locks a fork would inherit held.
-            yield
+            async with open_bare_task_group() as self._tasks:
+                yield
+            # A host that was closing when it should have forgotten a session may have saved it instead.
+            for session in {session for replica in self._router.replicas for session in replica.to_forget}:
+                await self._sessions.erase_snapshots(session)
 
     def host_spec(self) -> ModelHostSpec:
         return ModelHostSpec(self.files.weights)
@@ -151,7 +154,7 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             self._tasks, self._router.check_usable, limits.slots * replicas, settings.max_queue
         )
         responder = Responder(self._requests, self._router, self._prompts, sampling_defaults(files.metadata))
-        sessions = Sessions(
+        self._sessions = Sessions(
             responder,
             self._store,
             self._session_supervisor,
@@ -175,4 +178,4 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             chat_template=self._prompts.source,
             metadata=MappingProxyType(files.metadata),
         )
-        self.handle = Model(responder, sessions, info, self.status)
+        self.handle = Model(responder, self._sessions, info, self.status)

@@ -9,13 +9,12 @@ from typing import Any, Literal, Unpack
 from llama_actors.actors import ChildStatus
 from llama_actors.generation.answer import MakePrompt, Responder
 from llama_actors.generation.options import Options, RequestOptions, checked_tokens
-from llama_actors.generation.request import Request, Stream, Work
+from llama_actors.generation.request import Handler, Request, Stream
 from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.messages import Conversation, request_messages
 from llama_actors.replies import Reply, Value
 from llama_actors.sessions.options import SessionOptions
-from llama_actors.sessions.registry import Sessions
-from llama_actors.sessions.session import Session
+from llama_actors.sessions.session import Session, Sessions
 from llama_actors.validation import checked_text
 
 
@@ -203,15 +202,12 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.info.name!r}>"
 
-    def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Work[Reply]:
-        messages, options, prompts = (
-            request_messages(prompt),
-            self._responder.parse(given),
-            self._responder.prompts,
-        )
+    def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Handler[Reply]:
+        messages, prompts = request_messages(prompt), self._responder.prompts
+        options = self._responder.parse(given)
         return partial(self._answer, options, lambda added, shaping: prompts.chat(messages + added, shaping))
 
-    def _raw(self, prompt: str | Sequence[int], given: Mapping[str, Any]) -> Work[Reply]:
+    def _raw(self, prompt: str | Sequence[int], given: Mapping[str, Any]) -> Handler[Reply]:
         options, size = self._responder.parse(given), self.info.vocabulary_size
         if options.shaping.needs_template:
             raise ValueError("tools, thinking and template_variables need the chat template; use generate()")
@@ -222,8 +218,8 @@ class Model:
         )
         return partial(self._answer, options, lambda added, shaping: self._responder.prompts.raw(raw))
 
-    def _stream(self, work: Work[Reply]) -> Stream:
-        return Stream(partial(Request, self._responder.requests, work), enters_when_accepted=True)
+    def _stream(self, handler: Handler[Reply]) -> Stream:
+        return Stream(partial(Request, self._responder.requests, handler), enters_when_accepted=True)
 
     async def _answer(self, options: Options, make_prompt: MakePrompt, request: Request) -> Reply:
         with request.cancellable():

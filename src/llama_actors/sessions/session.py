@@ -1,40 +1,53 @@
-"""A session: the application's handle, and the actor that lends its transcript to one turn at a time."""
+"""A model's sessions: the application's handle, the actor behind it, and the registry of open names."""
 
 import inspect
+import os
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Annotated, Any, Protocol, Self, Unpack
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any, Self, Unpack
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
-from msgspec import Meta
+from msgspec import Meta, structs
 
-from llama_actors.actors import Child, ChildStatus, Incarnation
-from llama_actors.actors.tasks import Signal
+from llama_actors.actors import Child, ChildStatus, Incarnation, Supervisor
+from llama_actors.actors.tasks import Signal, in_thread
 from llama_actors.chat.prompts import PLAIN, Prompt, Shaping
+from llama_actors.engine.cache.disk import erase_snapshots
 from llama_actors.engine.protocol import SHARED, ContextSettings
 from llama_actors.errors import (
     ActorCrashed,
     ActorStopped,
     ContextOverflow,
+    Overloaded,
     SessionConflict,
     StoreError,
     afresh,
 )
 from llama_actors.generation.answer import Responder, text_of
 from llama_actors.generation.options import Options
-from llama_actors.generation.request import Reader, Request, Result, Stream, Work
+from llama_actors.generation.request import Handler, Reader, Request, Result, Stream
+from llama_actors.llama.weights import pin_files
 from llama_actors.log import Logger
 from llama_actors.messages import Conversation, Message, request_messages
 from llama_actors.replies import Reasoning, Reply, Text, Value
-from llama_actors.sessions.options import OnCancel, OverflowPolicy, SessionSettings, TurnOptions
+from llama_actors.sessions.options import (
+    OnCancel,
+    OverflowPolicy,
+    SessionSettings,
+    TurnOptions,
+    checked_name,
+    parse_session_options,
+)
 from llama_actors.sessions.store import Store
-from llama_actors.sessions.transcript import Transcript, Turn, export_json
+from llama_actors.sessions.transcript import Transcript, Turn, export_json, import_json
 from llama_actors.sessions.window import Window, chosen_window, trimmed_window
 from llama_actors.validation import checked_text, converted
 
@@ -42,21 +55,6 @@ log = Logger("llama_actors.session")
 
 _enclosing_turns: ContextVar[tuple[Request, ...]] = ContextVar("llama_actors.turns", default=())
 """The turns whose tools or overflow policies the running code is part of."""
-
-
-class Registry(Protocol):
-    """What a session needs of the model's sessions as a whole."""
-
-    responder: Responder
-    store: Store
-
-    async def create(self, name: str, transcript: Transcript, settings: SessionSettings) -> "Session": ...
-
-    async def delete(self, name: str, identifier: str | None = None) -> bool: ...
-
-    async def forget(self, identifier: str, keep: list[int], engine: int) -> None: ...
-
-    def remove(self, actor: "SessionActor") -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,7 +179,7 @@ class SessionActor(Child[Session]):
     def __init__(
         self,
         name: str,
-        registry: Registry,
+        registry: "Sessions",
         settings: SessionSettings,
         dedicated: ContextSettings | None,
         first_load: Callable[[], Awaitable[Transcript]],
@@ -190,7 +188,9 @@ class SessionActor(Child[Session]):
         self.handle = Session(self)
         self.registry = registry
         self.settings = settings
-        self.is_open = self.has_lived = self.is_gone = False
+        self.has_lived = self.is_gone = False
+        self.is_open = False
+        """Whether its name leads to it. While it is neither open nor gone, whoever wants the name waits."""
         self.changed = Signal()
         self._dedicated = dedicated
         self._load = first_load
@@ -201,6 +201,7 @@ class SessionActor(Child[Session]):
         self._shaping = PLAIN
         """The last turn's, which shows how the history was last written as a prompt."""
         self._is_serving = False
+        """False between a crash and the restart, and once it closes."""
         self._crash: Exception | None = None
         self._stopped: ActorStopped | None = None
 
@@ -217,40 +218,34 @@ class SessionActor(Child[Session]):
 
     async def _take_turn(self, turn: NewTurn, request: Request) -> Reply:
         """Wait for the transcript, answer, and commit the whole turn or none of it."""
-        responder, windows = self.registry.responder, list[Window]()
+        responder = self.registry.responder
+        window: Window
 
         async def make_prompt(added: list[Message], shaping: Shaping) -> Prompt:
-            windows[:] = [await self._window(request, turn, added, shaping)]
-            return windows[0].prompt
+            nonlocal window
+            window = await self._window(request, turn, added, shaping)
+            return window.prompt
 
-        with self._place_in_line(request):
-            with request.cancellable():
-                await self._wait_until_first(request)
-                self._shaping = turn.options.shaping
-                await responder.answer(
-                    request, turn.options, make_prompt, engine=self._engine, session=self.transcript.id
-                )
-            reply = request.reply()
-            if request.cancelled and not (
-                turn.keeps_cancelled and (reply := _as_far_as_read(request)).messages
-            ):
-                return reply
-
-            [window] = windows
-            reply = replace(reply, trimmed_messages=window.trimmed_messages)
-            if window.first_turn > self.transcript.window[0]:
-                log.info(
-                    "history trimmed", session=self.transcript.id, trimmed_messages=window.trimmed_messages
-                )
-            try:
-                await self.revise(
-                    add=[(*turn.messages, *deepcopy(reply.messages))],
-                    window=(window.first_turn, responder.prompts.context_size),
-                )
-            except StoreError as error:
-                error.reply = reply
-                raise
+        with request.cancellable():
+            await self._wait_until_first(request)
+            self._shaping = turn.options.shaping
+            await responder.answer(request, turn.options, make_prompt, self._engine, self.transcript.id)
+        if request.cancelled and not turn.keeps_cancelled:
+            return request.reply()
+        reply = _as_far_as_read(request) if request.cancelled else request.reply()
+        if not reply.messages:
             return reply
+
+        reply = replace(reply, trimmed_messages=window.trimmed_messages)
+        if window.first_turn > self.transcript.window[0]:
+            log.info("history trimmed", session=self.transcript.id, trimmed_messages=window.trimmed_messages)
+        try:
+            messages = (*turn.messages, *deepcopy(reply.messages))
+            await self.revise(add=[messages], window=(window.first_turn, responder.prompts.context_size))
+        except StoreError as error:
+            error.reply = reply
+            raise
+        return reply
 
     async def _window(
         self, request: Request, turn: NewTurn, added: list[Message], shaping: Shaping
@@ -320,18 +315,21 @@ class SessionActor(Child[Session]):
     async def close(self, *, erase: bool) -> bool:
         """Return whether anything was erased, once the name is free."""
 
+        async def stop() -> bool:
+            self.is_open = False
+            try:
+                erased = erase and await self.registry.erase(self.name, self.transcript.id, self._engine)
+                self._is_serving = False
+            except Exception:
+                self.is_open = True
+                raise
+            finally:
+                self.changed.notify()
+            return erased
+
         erased = False
-
-        async def stop() -> None:
-            nonlocal erased
-            if erase:
-                erased = await self.registry.store.delete(self.name, self.transcript.id) is not None
-                await self.registry.forget(self.transcript.id, [], self._engine)
-            self.is_open = self._is_serving = False
-            self.changed.notify()
-
         with suppress(ActorStopped):  # It was closed already.
-            await self.in_order(stop)
+            erased = await self.in_order(stop)
         while not (self.is_open or self.is_gone):
             await self.changed.wait()
         return erased
@@ -342,16 +340,15 @@ class SessionActor(Child[Session]):
         """Do something other than a turn. A cancel withdraws it, but only until it has begun."""
 
         async def wait_and_work(request: Request) -> Result | None:
-            with self._place_in_line(request):
-                with request.cancellable():
-                    await self._wait_until_first(request)
-                return None if request.cancelled else await work()
+            with request.cancellable():
+                await self._wait_until_first(request)
+            return None if request.cancelled else await work()
 
         await checkpoint_if_cancelled()
         result: Result = await self._join_line(wait_and_work).result()
         return result
 
-    def _join_line(self, work: Work[Any], reader: Reader | None = None) -> Request:
+    def _join_line(self, handler: Handler[Any], reader: Reader | None = None) -> Request:
         """The place is taken here, in the caller's task, because new tasks may start in any order."""
         self.registry.responder.router.check_usable()
         if self._stopped:
@@ -365,15 +362,14 @@ class SessionActor(Child[Session]):
             raise RuntimeError(
                 f"session {self.name!r} was used from inside its own turn, which would wait for ever"
             )
-        request = Request(self.registry.responder.requests, work, reader)
+        request = Request(self.registry.responder.requests, partial(self._hold_place, handler), reader)
         self._line[request] = None
         return request
 
-    @contextmanager
-    def _place_in_line(self, request: Request) -> Iterator[None]:
+    async def _hold_place(self, handler: Handler[Result], request: Request) -> Result:
         _enclosing_turns.set((*_enclosing_turns.get(), request))
         try:
-            yield
+            return await handler(request)
         finally:
             del self._line[request]
             self._tool_streams.discard(request)
@@ -464,3 +460,144 @@ def _as_far_as_read(request: Request) -> Reply:
         tool_calls=tuple(call for message in messages for call in message.tool_calls),
         messages=(*messages, *([last] if last.content or last.reasoning else [])),
     )
+
+
+@dataclass(eq=False)
+class Sessions:
+    """One actor for each open name, under a supervisor that outlives the engines."""
+
+    responder: Responder
+    store: Store
+    supervisor: Supervisor
+    context: ContextSettings
+    cache_dir: bytes | None
+    max_dedicated: int
+    _dedicated: int = 0
+    _actors: dict[str, SessionActor] = field(default_factory=dict)
+
+    async def open(self, name: str, given: Mapping[str, Any]) -> Session:
+        """Whatever may refuse comes before whatever changes something."""
+
+        def check_history(transcript: Transcript) -> None:
+            held = chain.from_iterable(transcript.turns)
+            if any(message != next(held, None) for message in chain.from_iterable(seed.turns)):
+                raise ValueError(
+                    f"session {name!r} exists with another history; leave messages out, or use a new name"
+                )
+
+        async def load() -> Transcript:
+            check_history(transcript := await load_or_create(self.store, name, seed))
+            return transcript
+
+        seed, system, changes = parse_session_options(given)
+        settings = SessionSettings(**changes)
+        dedicated = await self._dedicated_context(settings)
+        actor = await self._find(name) or await self._start(name, settings, dedicated, load)
+        check_history(actor.transcript)
+        actor.settings.updated(name, changes)  # Only to see whether it refuses.
+        if system not in (None, actor.transcript.system):
+            await actor.in_order(partial(actor.revise, system=system))
+        actor.settings = actor.settings.updated(name, changes)
+        return actor.handle
+
+    async def create(self, name: str, transcript: Transcript, settings: SessionSettings) -> Session:
+        async def load() -> Transcript:
+            if (created := await self.store.create(name, transcript)) is None:
+                raise ValueError(taken)
+            return created
+
+        taken = f"there is already a session called {name!r}"
+        dedicated = await self._dedicated_context(settings)
+        if await self._find(name):
+            raise ValueError(taken)
+        return (await self._start(name, settings, dedicated, load)).handle
+
+    async def restore(self, exported: str | bytes, name: str | None) -> Session:
+        own_name, transcript = await in_thread(lambda: import_json(exported))
+        if (name := own_name if name is None else name) is None:
+            raise ValueError("the exported session has no name; give one with name=...")
+        return await self.create(name, transcript, SessionSettings())
+
+    async def names(self) -> list[str]:
+        self.responder.router.check_usable()
+        return await self.store.names()
+
+    async def has(self, name: str) -> bool:
+        self.responder.router.check_usable()
+        return await self.store.has(checked_name(name))
+
+    async def delete(self, name: str, identifier: str | None = None) -> bool:
+        """With an identifier, a session that has since been made under the same name is left alone."""
+        while actor := await self._find(name):
+            if identifier not in (None, actor.transcript.id):
+                return False
+            if await actor.close(erase=True):
+                return True
+        return await self.responder.requests.run(lambda request: self.erase(name, identifier, SHARED))
+
+    async def erase(self, name: str, identifier: str | None, engine: int) -> bool:
+        erased = await self.store.delete(name, identifier)
+        if identifier := erased or identifier:  # Another process may have deleted it, and left our caches.
+            await self.forget(identifier, [], engine)
+        return erased is not None
+
+    async def forget(self, identifier: str, keep: list[int], engine: int) -> None:
+        """Engines drop a session's state between steps. The files go now, even if no engine is running."""
+        self.responder.router.forget(identifier, keep, engine)
+        await self.erase_snapshots(identifier)
+
+    async def erase_snapshots(self, identifier: str) -> None:
+        if self.cache_dir:
+            try:
+                await in_thread(partial(erase_snapshots, Path(os.fsdecode(self.cache_dir)), identifier))
+            except OSError as error:  # The store has changed by now, so it is too late to refuse.
+                log.warning("snapshots not erased", session=identifier, reason=str(error))
+
+    def remove(self, actor: SessionActor) -> None:
+        if self._actors.get(actor.name) is actor:
+            del self._actors[actor.name]
+            self._dedicated -= actor.settings.dedicated
+        actor.is_gone = True
+        actor.changed.notify()
+
+    async def _find(self, name: str) -> SessionActor | None:
+        """Wait until the name is open or free."""
+        while (actor := self._actors.get(checked_name(name))) and not actor.is_open:
+            await actor.changed.wait()
+        self.responder.router.check_usable()
+        return actor
+
+    async def _start(
+        self,
+        name: str,
+        settings: SessionSettings,
+        dedicated: ContextSettings | None,
+        load: Callable[[], Awaitable[Transcript]],
+    ) -> SessionActor:
+        if dedicated and self._dedicated >= self.max_dedicated:
+            raise Overloaded(
+                f"{self.max_dedicated} dedicated sessions are open; close one, "
+                "or raise max_dedicated_sessions"
+            )
+        actor = self._actors[name] = SessionActor(name, self, settings, dedicated, load)
+        self._dedicated += settings.dedicated
+        try:
+            await self.supervisor.start(actor, restart="transient", name="session")
+        except BaseException:
+            if not actor.has_lived:
+                self.remove(actor)
+            raise
+        actor.is_open = True
+        actor.changed.notify()
+        return actor
+
+    async def _dedicated_context(self, settings: SessionSettings) -> ContextSettings | None:
+        if not settings.dedicated:
+            return None
+        shared = self.context
+        context = structs.replace(
+            shared, slots=1, cache_size=shared.context_size, threads=settings.threads or shared.threads
+        )
+        if settings.adapters is None:
+            return context
+        return await in_thread(partial(pin_files, structs.replace(context, adapters=settings.adapters)))
