@@ -160,6 +160,13 @@ async def test_a_body_that_is_not_a_json_object_is_refused(client, body):
         assert await reader.readuntil(b"invalid_json")
 
 
+async def test_too_many_containers_are_refused_but_brackets_in_text_are_not_counted(client):
+    with pytest.raises(openai.APIStatusError, match="300,000") as caught:
+        await client.post(CHAT, body=GOOD[CHAT] | {"user": "\\", "metadata": [[]] * 300_000}, cast_to=object)
+    assert caught.value.status_code == 413
+    assert (await chat(client, max_tokens=1, user='"' + "[{" * 300_000)).choices
+
+
 @pytest.mark.parametrize(("path", "status"), [("/responses", 404), (CHAT, 405)])
 async def test_a_wrong_route_has_the_same_shape_of_error(client, path, status):
     with pytest.raises(openai.APIStatusError, match=path) as caught:

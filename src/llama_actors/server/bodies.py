@@ -18,17 +18,29 @@ from llama_actors.server.refusals import Refusal
 Json: TypeAlias = dict[str, Any]
 Body = TypeVar("Body", bound=Struct)
 
+_MOST_CONTAINERS = 300_000
+"""Millions fit in a body, and making them would hold up the event loop for seconds."""
 _MOST_CHOICES = 128
 _Alternatives: TypeAlias = Annotated[int, Meta(ge=0, le=20)]
 _TEXT_COUNT = Meta(min_length=1, max_length=2048)
 
 
 def decode_json(content: bytes | bytearray) -> Json:
+    if _containers(content) > _MOST_CONTAINERS:
+        # That included brackets inside strings. Cut the strings out, or as many as is cheap, and count again.
+        pieces = bytes(content).replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * _MOST_CONTAINERS)
+        if _containers(b"".join(pieces[::2])) > _MOST_CONTAINERS:
+            message = f"the body has more arrays and objects than the limit of {_MOST_CONTAINERS:,}"
+            raise Refusal(message, status=413, code="request_too_large")
     try:
         given = msgspec.json.decode(content, type=Json)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Refusal(f"the body must be a JSON object: {error}", code="invalid_json") from None
     return {name: value for name, value in given.items() if value is not None}
+
+
+def _containers(content: bytes | bytearray) -> int:
+    return content.count(b"[") + content.count(b"{")
 
 
 def read_body(given: Json, kind: type[Body]) -> Body:
