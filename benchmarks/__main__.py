@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import report, rounds
 from benchmarks.harness import Setup, Workload, discover
 from benchmarks.results import Result
-from llama_actors.llama.sizing import usable_cores
+from llama_actors.llama.hardware import usable_cores
 from llama_actors.sources import resolve
 
 

@@ -69,7 +69,7 @@ def test_no_files_import_each_other_in_a_cycle():
     assert set(TopologicalSorter(graph).static_order()) == MODULES.keys()
 
 
-@pytest.mark.parametrize("name", ["scheduler", "admission", "speculation", "job"])
+@pytest.mark.parametrize("name", ["scheduler", "speculation", "job"])
 def test_scheduling_has_no_clock_or_io(name):
     assert not packages(PACKAGE / "engine" / f"{name}.py") & {"time", "os", "threading", "socket"}
 

@@ -14,9 +14,15 @@ from llama_actors.actors import (
     open_supervisor,
 )
 from llama_actors.embeddings.actor import EmbedderSpec, open_embedder
-from llama_actors.embeddings.embedder import Embedder, EmbeddingStream
+from llama_actors.embeddings.embedder import (
+    Embedder,
+    EmbedderInfo,
+    EmbedderStats,
+    Embeddings,
+    EmbeddingStream,
+    Ranked,
+)
 from llama_actors.embeddings.options import EmbedderOptions, EmbedOptions
-from llama_actors.embeddings.results import EmbedderInfo, EmbedderStats, Embeddings, Ranked, TextOverflow
 from llama_actors.errors import (
     ActorCrashed,
     ActorStopped,
@@ -28,6 +34,7 @@ from llama_actors.errors import (
     Overloaded,
     SessionConflict,
     StoreError,
+    TextOverflow,
     ToolError,
     TooManyRestarts,
 )

@@ -40,6 +40,21 @@ class ContextOverflow(LlamaError):
         )
 
 
+class TextOverflow(ContextOverflow):
+    """One text of a call has more tokens than the pool takes."""
+
+    def __init__(self, prompt_tokens: int, context_size: int, index: int) -> None:
+        super().__init__(prompt_tokens, context_size)
+        self.args = (prompt_tokens, context_size, index)
+        self.index = index
+
+    def __str__(self) -> str:
+        return (
+            f"text {self.index} has {self.prompt_tokens} tokens, and the limit is {self.context_size}; "
+            "split it, or pass overflow='truncate'"
+        )
+
+
 class Overloaded(LlamaError):
     """A bounded queue is full. Nothing was done, so the call can be made again."""
 

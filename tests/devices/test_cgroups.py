@@ -6,7 +6,7 @@ import proclimits
 import pytest
 from proclimits import _cgroup
 
-from llama_actors.llama import sizing
+from llama_actors.llama import hardware
 
 V1 = {"cpu,cpuacct": "cgroup cgroup rw,cpu,cpuacct", "memory": "cgroup cgroup rw,memory"}
 
@@ -56,4 +56,4 @@ def test_a_limit_at_any_level_is_honoured(tmp_path, sixteen_cores, version, limi
             (path := tmp_path / name.format(level)).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{value}\n")
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    assert (sizing.usable_cores(), sizing.memory_bytes()) == ((3, 1 << 28) if limited else (16, physical))
+    assert (hardware.usable_cores(), hardware.memory_bytes()) == ((3, 1 << 28) if limited else (16, physical))

@@ -8,7 +8,7 @@ import pytest
 from llama_actors import MTP, LoadError, _native, open_embedder, open_model
 from llama_actors.engine.protocol import WeightsSettings
 from llama_actors.llama.backend import LlamaContext
-from llama_actors.llama.devices import choose_gpus, room_for_cache
+from llama_actors.llama.hardware import choose_gpus, room_for_cache
 from tests.embeddings.encoders import write_encoder
 from tests.support.driving import GREEDY, assert_same, before, drain, fresh, open_tiny, until
 from tests.support.tiny import words

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from llama_actors import LoadError, _native, open_embedder, open_model
-from llama_actors.llama import rpc_client
+from llama_actors.llama import rpc
 from tests.devices.peers import Mock, hang_up, hello, saying
 from tests.embeddings.encoders import write_encoder
 
@@ -15,7 +15,7 @@ MAJOR, MINOR, PATCH = _native.rpc_version()
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(rpc_client, "HANDSHAKE_SECONDS", 0.2)
+    monkeypatch.setattr(rpc, "HANDSHAKE_SECONDS", 0.2)
 
 
 @pytest.mark.anyio
@@ -46,7 +46,7 @@ async def test_a_first_start_does_not_wait_for_a_dead_server(opener, dense, tmp_
 )
 def test_a_foreign_or_mismatched_server_is_named(servers, talk, message):
     with Mock(talk) as peer, pytest.raises(LoadError, match=f"{peer.address} {message}"):
-        rpc_client.greet([servers[0], peer.address])
+        rpc.greet([servers[0], peer.address])
 
 
 def trickle(reader, connection):
@@ -58,24 +58,24 @@ def trickle(reader, connection):
 @pytest.mark.parametrize("talk", [saying(b""), saying(hello((MAJOR, MINOR, PATCH))[:12]), trickle])
 def test_the_time_limit_covers_the_whole_answer(impatient, talk):
     with Mock(talk) as peer, pytest.raises(LoadError, match=f"{peer.address} did not answer"):
-        rpc_client.greet([peer.address])
+        rpc.greet([peer.address])
 
 
 def test_a_server_takes_a_second_client_only_when_the_first_has_left(workers, monkeypatch):
     worker = workers[0]
     with socket.create_connection(("127.0.0.1", worker.port)), monkeypatch.context() as patch:
-        patch.setattr(rpc_client, "HANDSHAKE_SECONDS", 0.2)
+        patch.setattr(rpc, "HANDSHAKE_SECONDS", 0.2)
         with pytest.raises(LoadError, match="one client at a time"):
-            rpc_client.greet([worker.address])
-    rpc_client.greet([worker.address])
+            rpc.greet([worker.address])
+    rpc.greet([worker.address])
 
 
 def test_one_server_under_two_names_is_refused(impatient, workers):
     with pytest.raises(LoadError, match="one client at a time"):
-        rpc_client.greet([workers[0].address, f"localhost:{workers[0].port}"])
+        rpc.greet([workers[0].address, f"localhost:{workers[0].port}"])
 
 
 def test_a_build_without_rpc_says_how_to_get_one(monkeypatch, servers):
     monkeypatch.setattr(_native, "rpc_version", lambda: None)
     with pytest.raises(LoadError, match="-DGGML_RPC=ON"):
-        rpc_client.greet(servers)
+        rpc.greet(servers)

@@ -94,9 +94,9 @@ def test_a_load_that_is_stuck_on_a_silent_server_ends_its_process(dense, workers
     program = """
 import os, sys
 from llama_actors.llama.backend import LlamaWeights
-from llama_actors.llama import rpc_client
+from llama_actors.llama import rpc
 from llama_actors.engine.protocol import ContextSettings, WeightsSettings
-rpc_client.STALL_SECONDS = 0.3
+rpc.STALL_SECONDS = 0.3
 settings = WeightsSettings(parts=(os.fsencode(sys.argv[1]),), rpc_servers=(sys.argv[2],))
 LlamaWeights(settings).open(ContextSettings())
 """

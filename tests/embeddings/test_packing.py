@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_actors.embeddings.packing import Packer, shortest_first
+from llama_actors.embeddings.dispatcher import Packer, shortest_first
 
 
 def add(packer, call, texts, follows=None):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from llama_actors.engine import grammar
 from llama_actors.engine.grammar import GrammarCompiler
+from llama_actors.engine.job import TextAssembler
 from llama_actors.engine.protocol import Submit
-from llama_actors.engine.text import TextAssembler
 from tests.support.bench import Bench
 from tests.support.driving import drain, open_tiny
 from tests.support.gate import Gate

@@ -1,7 +1,7 @@
 import pytest
 
-from llama_actors.engine.admission import MOST_OVERTAKES
 from llama_actors.engine.protocol import Cancel
+from llama_actors.engine.scheduler import MOST_OVERTAKES
 from tests.support.bench import Bench
 
 

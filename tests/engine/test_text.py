@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_actors.engine.text import TextAssembler
+from llama_actors.engine.job import TextAssembler
 
 
 def assemble(pieces, stops=()):

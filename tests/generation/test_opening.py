@@ -7,7 +7,7 @@ import structlog
 
 from llama_actors import LoadError, ModelSpec, open_model
 from llama_actors.engine.protocol import ContextSettings
-from llama_actors.llama.sizing import Footprint, choose_sizes
+from llama_actors.llama.hardware import Footprint, choose_sizes
 from llama_actors.sources import resolve
 from tests.support import tiny
 from tests.support.driving import GREEDY, fresh, open_tiny, until

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llama_actors.engine.text import TextAssembler
+from llama_actors.engine.job import TextAssembler
 from tests.properties.pieces import singly, splits
 
 CHARACTERS = "aab\0é€🦙\ufffd"

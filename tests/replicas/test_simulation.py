@@ -195,12 +195,15 @@ async def test_every_request_ends_once_with_all_of_its_text_and_only_poison_fail
         assert {(each.active, each.queued) for each in (stats, *stats.replicas)} == {(0, 0)}
 
 
-async def test_a_flood_of_poison_is_refunded_before_any_replica_has_spent_the_default_budget():
-    for seed in range(4):
+@pytest.mark.parametrize("steps_between", [0, 3, 7])
+async def test_a_flood_of_poison_is_refunded_before_any_replica_has_spent_its_budget(steps_between):
+    for seed in range(3):
         world = World(seed)
-        async with world.opened(replicas=2, max_restarts=4) as model:
+        async with world.opened(replicas=2, max_restarts=3) as model:
             for _ in range(30):
-                world.submit(model.stream_complete, poison=True)
+                await world.submit(model.stream_complete, poison=True).accepted()
+                for _ in range(steps_between):
+                    await world.advance()
             while len(world.endings) < 30:
                 await world.advance()
             assert len(model.tree().children) == 2, seed

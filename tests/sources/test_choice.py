@@ -1,7 +1,7 @@
 import pytest
 
 from llama_actors.errors import LoadError
-from llama_actors.sources.choice import choose_gguf
+from llama_actors.sources.checkpoint import choose_gguf
 
 SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 SIDECARS = ["mmproj-F16.gguf", "imatrix_m.gguf", "m.imatrix.gguf", "mtp-m-Q4_0.gguf", "m-MTP-Q4_0.gguf"]

@@ -1,8 +1,9 @@
-"""Actors for applications: an object that is given one message at a time."""
+"""Actors for applications: objects that are given one message at a time, and the mailbox that queues them."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,12 +11,112 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Generic, TypeVar
 
 import anyio
+from anyio.lowlevel import checkpoint
 
-from llama_actors.actors.child import Child, Incarnation
-from llama_actors.actors.mailbox import Mailbox, check_size
-from llama_actors.actors.status import ChildStatus
+from llama_actors.actors.child import Child, ChildStatus, Incarnation
 from llama_actors.actors.tasks import Signal
-from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, afresh, caused_by
+from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, Overloaded, afresh, caused_by
+
+Item = TypeVar("Item")
+
+
+class _Waiters(OrderedDict[Signal, None]):
+    """Waiting tasks, served in order. Only the first is ever woken."""
+
+    __slots__ = ()
+
+    async def wait_until(self, ready: Callable[[], bool]) -> None:
+        place = Signal()
+        self[place] = None
+        try:
+            while not (next(iter(self)) is place and ready()):
+                await place.wait()
+        finally:
+            # Also when cancelled, or a wake-up meant for this task would be lost with it.
+            del self[place]
+            self.wake()
+
+    def wake(self) -> None:
+        if self:
+            next(iter(self)).notify()
+
+
+class Mailbox(Generic[Item]):
+    """A first-in, first-out queue of at most `size` items, for the tasks of one event loop.
+
+    A cancelled `put` or `get` has done nothing. Items are never handed to a sleeping task, which
+    `Task.cancel()` could still reach: each call moves its own, with no `await` left to go.
+    """
+
+    __slots__ = ("_getters", "_items", "_putters", "_reason", "_size")
+
+    def __init__(self, size: int) -> None:
+        check_size(size)
+        self._size = size
+        self._items: deque[Item] = deque()
+        self._putters = _Waiters()
+        self._getters = _Waiters()
+        self._reason: ActorStopped | None = None
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    async def put(self, item: Item) -> None:
+        """Add an item, waiting for room. Raises `ActorStopped` once the mailbox is closed."""
+        await checkpoint()
+        await self._putters.wait_until(self._can_put)
+        self._raise_if_closed()
+        self._items.append(item)
+        self._getters.wake()
+
+    def put_nowait(self, item: Item) -> None:
+        """Add an item, or raise `Overloaded` where `put` would wait."""
+        self._raise_if_closed()
+        if self._putters or not self._can_put():
+            raise Overloaded(f"the mailbox is full (it holds {self._size})")
+        self._items.append(item)
+        self._getters.wake()
+
+    async def get(self) -> Item:
+        """Take the oldest item, waiting for one. Raises `ActorStopped` once the mailbox is closed."""
+        await checkpoint()
+        await self._getters.wait_until(self._can_get)
+        self._raise_if_closed()
+        self._putters.wake()
+        return self._items.popleft()
+
+    def discard(self, item: Item) -> None:
+        """Take back this very object, if it is still queued."""
+        for position, queued in enumerate(self._items):
+            if queued is item:
+                del self._items[position]
+                self._putters.wake()
+                return
+
+    def close(self, reason: ActorStopped | None = None) -> list[Item]:
+        """Fail every waiting and future call with `reason`, and return the items that were left."""
+        self._reason = self._reason or reason or ActorStopped("the mailbox is closed")
+        left = list(self._items)
+        self._items.clear()
+        self._putters.wake()
+        self._getters.wake()
+        return left
+
+    def _can_put(self) -> bool:
+        return len(self) < self._size  # A closed mailbox is empty.
+
+    def _can_get(self) -> bool:
+        return bool(self._items or self._reason)
+
+    def _raise_if_closed(self) -> None:
+        if self._reason is not None:
+            raise afresh(self._reason)
+
+
+def check_size(size: int) -> None:
+    if not size >= 1:
+        raise ValueError(f"a mailbox's size must be 1 or more, not {size!r}")
+
 
 Message = TypeVar("Message")
 Answer = TypeVar("Answer")
@@ -113,39 +214,30 @@ class ActorRef(Generic[Message, Answer]):
         envelope: _Envelope[Message, Answer] = _Envelope(message)
         await self._child.mailbox.put(envelope)
         try:
-            return await envelope.wait()
+            while not envelope.done:
+                await envelope.changed.wait()
         finally:
             if not envelope.done:
                 self._child.mailbox.discard(envelope)
+        if envelope.error:
+            raise envelope.error
+        return envelope.answer
 
 
 @dataclass(slots=True, eq=False)
 class _Envelope(Generic[Message, Answer]):
-    """A queued message, and its answer or error. Only the first error is kept."""
+    """A queued message, and its answer or error. Only its first ending counts."""
 
     message: Message
     done: bool = False
-    _answer: Answer = field(init=False)
-    _error: LlamaError | None = None
-    _changed: Signal = field(default_factory=Signal)
+    answer: Answer = field(init=False)
+    error: LlamaError | None = None
+    changed: Signal = field(default_factory=Signal)
 
-    def answer(self, answer: Answer) -> None:
-        self._answer = answer
-        self.done = True
-        self._changed.notify()
-
-    def fail(self, error: LlamaError) -> None:
+    def end(self, error: LlamaError | None = None) -> None:
         if not self.done:
-            self._error = error
-            self.done = True
-            self._changed.notify()
-
-    async def wait(self) -> Answer:
-        while not self.done:
-            await self._changed.wait()
-        if self._error is not None:
-            raise self._error
-        return self._answer
+            self.done, self.error = True, error
+            self.changed.notify()
 
 
 class _ActorChild(Child[ActorRef[Message, Answer]]):
@@ -181,7 +273,7 @@ class _ActorChild(Child[ActorRef[Message, Answer]]):
 
     def closed(self, reason: ActorStopped) -> None:
         for envelope in filter(None, [self._envelope, *self.mailbox.close(reason)]):
-            envelope.fail(afresh(reason))
+            envelope.end(afresh(reason))
 
     async def _serve_one(self, actor: Actor[Message, Answer]) -> None:
         try:
@@ -190,10 +282,11 @@ class _ActorChild(Child[ActorRef[Message, Answer]]):
             await anyio.sleep_forever()  # The supervisor says when this actor is to stop.
         try:
             with self._busy():
-                envelope.answer(await actor.receive(envelope.message))
+                envelope.answer = await actor.receive(envelope.message)
+            envelope.end()
         except BaseException as error:
             what = "crashed on" if isinstance(error, Exception) else "was interrupted during"
-            envelope.fail(caused_by(error, ActorCrashed(f"{self.name} {what} this message")))
+            envelope.end(caused_by(error, ActorCrashed(f"{self.name} {what} this message")))
             raise
         finally:
             self._envelope = None

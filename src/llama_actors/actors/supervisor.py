@@ -19,9 +19,8 @@ from typing import Any, cast
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from llama_actors.actors.child import Child, Handle, Incarnation, Spec
+from llama_actors.actors.child import Child, ChildStatus, Handle, Incarnation, Spec, State
 from llama_actors.actors.policy import Budget, History, Restart, Strategy, check_choice
-from llama_actors.actors.status import ChildStatus, State
 from llama_actors.actors.tasks import Signal, as_crash, open_bare_task_group, task_block
 from llama_actors.errors import ActorStopped, TooManyRestarts, afresh, caused_by
 from llama_actors.log import Logger

@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
@@ -106,6 +106,27 @@ async def open_bare_task_group() -> AsyncIterator[TaskGroup]:
     finally:
         error.__context__ = context
         del error, context
+
+
+async def run_together(calls: Iterable[Callable[[], Awaitable[object]]]) -> None:
+    """Run each in a task. The first failure cancels the rest and is raised by itself, since they tend to
+    fail alike, and `except ValueError` should still match."""
+    failures: list[Exception] = []
+
+    async def run(call: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await call()
+        except Exception as failure:
+            failures.append(failure)
+            group.cancel_scope.cancel()
+
+    async with open_bare_task_group() as group:
+        for call in calls:
+            group.start_soon(run, call)
+    if failures:
+        for other in failures[1:]:
+            failures[0].add_note(f"Another call also failed: {other!r}")
+        raise failures[0]
 
 
 def as_crash(error: BaseException) -> Exception:

@@ -7,11 +7,10 @@ from itertools import islice
 from typing import Self, Unpack
 
 import llama_actors
-from llama_actors.actors import ChildStatus
-from llama_actors.blocking.loop import Lifetime
+from llama_actors.blocking.loop import Lifetime, calling
+from llama_actors.embeddings.embedder import Array, EmbedderInfo, Embeddings, Ranked
 from llama_actors.embeddings.inputs import check_many
 from llama_actors.embeddings.options import EmbedderOptions, EmbedOptions, Overflow
-from llama_actors.embeddings.results import Array, EmbedderInfo, EmbedderStats, Embeddings, Ranked
 from llama_actors.validation import StrPath
 
 
@@ -66,13 +65,8 @@ class Embedder(Lifetime[llama_actors.Embedder]):
         texts = _listed("documents", documents)
         return self._loop.wait(self._handle.rerank, query, texts, overflow=overflow)
 
-    def stats(self) -> EmbedderStats:
-        """See `llama_actors.Embedder.stats`."""
-        return self._loop.call(self._handle.stats)
-
-    def tree(self) -> ChildStatus:
-        """See `llama_actors.Embedder.tree`."""
-        return self._loop.call(self._handle.tree)
+    stats = calling(llama_actors.Embedder.stats)
+    tree = calling(llama_actors.Embedder.tree)
 
     def __repr__(self) -> str:
         return f"<blocking Embedder {self.info.name!r}>"

@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractAsyncContextManager, suppress
-from functools import partial
-from typing import Any, Generic, ParamSpec, Self, TypeVar
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from llama_actors.actors.tasks import ForkGuard
 from llama_actors.errors import TooManyRestarts
@@ -101,6 +101,22 @@ def shared_loop() -> Loop:
         if os.getpid() not in _loops:
             _loops[os.getpid()] = Loop()
         return _loops[os.getpid()]
+
+
+def awaiting(
+    method: Callable[Concatenate[Any, P], Awaitable[Result]],
+) -> Callable[Concatenate[Any, P], Result]:
+    """Make a blocking method of a handle's async one, with its signature and its docstring."""
+    return wraps(method)(
+        lambda self, /, *args, **kwargs: self._loop.wait(method, self._handle, *args, **kwargs)
+    )
+
+
+def calling(method: Callable[Concatenate[Any, P], Result]) -> Callable[Concatenate[Any, P], Result]:
+    """`awaiting`, for a method that is not async."""
+    return wraps(method)(
+        lambda self, /, *args, **kwargs: self._loop.call(method, self._handle, *args, **kwargs)
+    )
 
 
 _blocks: dict[Future[None], Callable[[], None]] = {}

@@ -12,12 +12,11 @@ from typing import Any, Self, Unpack
 import anyio
 
 import llama_actors
-from llama_actors.actors import ChildStatus
-from llama_actors.blocking.loop import Lifetime
+from llama_actors.blocking.loop import Lifetime, awaiting, calling
 from llama_actors.errors import ContextOverflow
 from llama_actors.generation.options import RequestOptions
 from llama_actors.messages import Conversation, Message, as_messages, request_messages
-from llama_actors.model.model import ModelInfo, Stats
+from llama_actors.model.model import ModelInfo
 from llama_actors.model.options import ModelOptions
 from llama_actors.replies import Event, Reply, Value
 from llama_actors.sessions.options import OverflowPolicy, SessionOptions, TurnOptions
@@ -72,55 +71,45 @@ class Session:
     """`llama_actors.Session`, blocking. Turns from several threads are taken one at a time."""
 
     def __init__(self, session: llama_actors.Session, model: Lifetime[Any]) -> None:
-        self._session = session
+        self._handle = session
         self._model = model
         self._loop = model._loop
 
     @property
     def name(self) -> str:
-        return self._session.name
+        return self._handle.name
 
     @property
     def history(self) -> list[Message]:
         """A copy of the system prompt, if there is one, and of every finished turn."""
-        return self._loop.call(lambda: self._session.history)
+        return self._loop.call(lambda: self._handle.history)
 
     def send(
         self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
     ) -> Reply[Value]:
         """See `llama_actors.Session.send`."""
-        return self._loop.wait(partial(self._session.send, request_messages(message), type=type, **options))
+        return self._loop.wait(partial(self._handle.send, request_messages(message), type=type, **options))
 
     def stream(self, message: Conversation, *, type: Any = None, **options: Unpack[TurnOptions]) -> Stream:
         """See `llama_actors.Session.stream`."""
-        stream = self._loop.call(self._session.stream, request_messages(message), type=type, **options)
+        stream = self._loop.call(self._handle.stream, request_messages(message), type=type, **options)
         return Stream(stream, self._model)
 
-    def rewind(self, turns: int = 1) -> None:
-        """See `llama_actors.Session.rewind`."""
-        self._loop.wait(self._session.rewind, turns)
+    rewind = awaiting(llama_actors.Session.rewind)
 
     def fork(self, name: str) -> "Session":
         """See `llama_actors.Session.fork`."""
-        return Session(self._loop.wait(self._session.fork, name), self._model)
+        return Session(self._loop.wait(self._handle.fork, name), self._model)
 
-    def export(self) -> str:
-        """See `llama_actors.Session.export`."""
-        return self._loop.call(self._session.export)
-
-    def close(self) -> None:
-        """See `llama_actors.Session.close`."""
-        self._loop.wait(self._session.close)
-
-    def delete(self) -> None:
-        """See `llama_actors.Session.delete`."""
-        self._loop.wait(self._session.delete)
+    export = calling(llama_actors.Session.export)
+    close = awaiting(llama_actors.Session.close)
+    delete = awaiting(llama_actors.Session.delete)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Session) and other._session is self._session
+        return isinstance(other, Session) and other._handle is self._handle
 
     def __hash__(self) -> int:
-        return hash(self._session)
+        return hash(self._handle)
 
     def __repr__(self) -> str:
         return f"<blocking Session {self.name!r}>"
@@ -159,15 +148,7 @@ class Model(Lifetime[llama_actors.Model]):
         stream = self._loop.call(self._handle.stream, request_messages(prompt), type=type, **options)
         return Stream(stream, self)
 
-    def complete(
-        self,
-        prompt: str | Sequence[int],
-        *,
-        type: type[Value] | None = None,
-        **options: Unpack[RequestOptions],
-    ) -> Reply[Value]:
-        """See `llama_actors.Model.complete`."""
-        return self._loop.wait(partial(self._handle.complete, prompt, type=type, **options))
+    complete = awaiting(llama_actors.Model.complete)
 
     def stream_complete(
         self, prompt: str | Sequence[int], *, type: Any = None, **options: Unpack[RequestOptions]
@@ -176,41 +157,23 @@ class Model(Lifetime[llama_actors.Model]):
         stream = self._loop.call(self._handle.stream_complete, prompt, type=type, **options)
         return Stream(stream, self)
 
-    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
-        """See `llama_actors.Model.tokenize`."""
-        return self._loop.wait(self._handle.tokenize, text, special=special)
-
-    def detokenize(self, tokens: Sequence[int], *, special: bool = True) -> str:
-        """See `llama_actors.Model.detokenize`."""
-        return self._loop.wait(self._handle.detokenize, tokens, special=special)
+    tokenize = awaiting(llama_actors.Model.tokenize)
+    detokenize = awaiting(llama_actors.Model.detokenize)
 
     def session(self, name: str, **options: Unpack[SessionOptions]) -> Session:
         """See `llama_actors.Model.session`."""
         return Session(self._loop.wait(self._handle.session, name, **_off_the_loop(options)), self)
 
-    def has_session(self, name: str) -> bool:
-        """See `llama_actors.Model.has_session`."""
-        return self._loop.wait(self._handle.has_session, name)
-
-    def list_sessions(self) -> list[str]:
-        """See `llama_actors.Model.list_sessions`."""
-        return self._loop.wait(self._handle.list_sessions)
-
-    def delete_session(self, name: str) -> bool:
-        """See `llama_actors.Model.delete_session`."""
-        return self._loop.wait(self._handle.delete_session, name)
+    has_session = awaiting(llama_actors.Model.has_session)
+    list_sessions = awaiting(llama_actors.Model.list_sessions)
+    delete_session = awaiting(llama_actors.Model.delete_session)
 
     def import_session(self, exported: str | bytes, *, name: str | None = None) -> Session:
         """See `llama_actors.Model.import_session`."""
         return Session(self._loop.wait(self._handle.import_session, exported, name=name), self)
 
-    def stats(self) -> Stats:
-        """See `llama_actors.Model.stats`."""
-        return self._loop.call(self._handle.stats)
-
-    def tree(self) -> ChildStatus:
-        """See `llama_actors.Model.tree`."""
-        return self._loop.call(self._handle.tree)
+    stats = calling(llama_actors.Model.stats)
+    tree = calling(llama_actors.Model.tree)
 
     def __repr__(self) -> str:
         return f"<blocking Model {self.info.name!r}>"

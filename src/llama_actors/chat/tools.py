@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, get_type_hints
 import msgspec
 from anyio.lowlevel import checkpoint
 
-from llama_actors.actors.tasks import in_thread, open_bare_task_group
+from llama_actors.actors.tasks import in_thread, run_together
 from llama_actors.constraints.schemas import plain_copy
 from llama_actors.constraints.shapes import Shape, cached, shape_of
 from llama_actors.errors import InvalidConstraint, ToolError
@@ -137,24 +137,12 @@ class Toolbox:
     async def run(self, calls: Sequence[ToolCall]) -> list[Message]:
         """Run the calls together, once each. An error that is not the model's cancels the others."""
         results: dict[int, str] = {}
-        failures: list[Exception] = []
 
         async def run_one(index: int, call: ToolCall) -> None:
-            try:
-                # A file name can hold lone surrogates, and the tool has run, so it is too late to refuse.
-                results[index] = (await self._result(call)).encode(errors="replace").decode()
-            except Exception as error:
-                failures.append(error)
-                group.cancel_scope.cancel()
+            # A file name can hold lone surrogates, and the tool has run, so it is too late to refuse.
+            results[index] = (await self._result(call)).encode(errors="replace").decode()
 
-        async with open_bare_task_group() as group:
-            for index, call in enumerate(calls):
-                group.start_soon(run_one, index, call)
-        if failures:
-            # Parallel calls of one broken tool fail alike, and `except ValueError` should still match.
-            for other in failures[1:]:
-                failures[0].add_note(f"Another call also failed: {other!r}")
-            raise failures[0]
+        await run_together(partial(run_one, index, call) for index, call in enumerate(calls))
         await checkpoint()
         if unanswered := [call.name for index, call in enumerate(calls) if index not in results]:
             raise RuntimeError(f"the tool {unanswered[0]!r} let a cancellation of its own escape")

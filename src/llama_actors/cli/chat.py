@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from llama_actors import Done, LlamaError, Message, ModelOptions, Reasoning, Reply, Text, blocking
 from llama_actors.cli import options
@@ -17,13 +17,14 @@ from llama_actors.cli.terminal import aside, complain, progress_bars, utf8_input
 from llama_actors.messages import MOST_CHARACTERS
 from llama_actors.replies import Event
 from llama_actors.sessions.options import TurnOptions, checked_name
-from llama_actors.sessions.transcript import Transcript
+from llama_actors.sessions.transcript import import_json
 
 
-def _open_for_one(source: str, **options: Unpack[ModelOptions]) -> blocking.Model:
+def _open_for_one(source: str, context: Context, store: Path | None = None) -> blocking.Model:
     """With one slot, all of the memory for context goes to the one conversation."""
     with progress_bars() as report:
-        return blocking.open_model(source, **options | ModelOptions(slots=1, progress=report))
+        given = options.flags_among(context, ModelOptions) | {"slots": 1, "progress": report, "store": store}
+        return blocking.open_model(source, **given)
 
 
 def _show(events: Iterable[Event]) -> Reply:
@@ -45,6 +46,7 @@ def _show(events: Iterable[Event]) -> Reply:
 
 
 def run(
+    context: Context,
     model: options.Source,
     prompt: Annotated[str, Argument(help="The message to answer. Piped input is added after it.")] = "",
     system: options.System = None,
@@ -64,22 +66,8 @@ def run(
     """Stream the reply to one prompt, which can come from standard input."""
     schema = _read_schema(json_schema) if json_schema else None
     messages = [*([Message("system", system)] if system else []), Message("user", _message(prompt))]
-    with (
-        _open_for_one(
-            model, context_size=context_size, threads=threads, gpu_layers=gpu_layers, rpc_servers=rpc_servers
-        ) as opened,
-        opened.stream(
-            messages,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            seed=seed,
-            thinking=thinking,
-            stop=stop,
-            json_schema=schema,
-            regex=regex,
-            choices=choice,
-        ) as stream,
-    ):
+    request = options.flags_among(context, TurnOptions) | {"json_schema": schema, "choices": choice}
+    with _open_for_one(model, context) as opened, opened.stream(messages, **request) as stream:
         if _show(stream).finish_reason == "length" and max_tokens is None:
             aside("llama-actors: the reply filled the context and was cut; raise --context-size")
 
@@ -116,6 +104,7 @@ Ctrl-C cancels a reply. A line that ends in \\ goes on to the next."""
 
 
 def chat(
+    context: Context,
     model: options.Source = options.DEFAULT_MODEL,
     session: Annotated[str | None, Option(help="Keep the chat under this name, or resume it.")] = None,
     store: options.Store = options.DEFAULT_STORE,
@@ -131,15 +120,8 @@ def chat(
 ) -> None:
     """Talk with a model. Nothing is kept, unless you give --session."""
     name = "chat" if session is None else checked_name(session)
-    request = TurnOptions(max_tokens=max_tokens, temperature=temperature, seed=seed, thinking=thinking)
-    with _open_for_one(
-        model,
-        store=store if session else None,
-        context_size=context_size,
-        threads=threads,
-        gpu_layers=gpu_layers,
-        rpc_servers=rpc_servers,
-    ) as opened:
+    request = options.flags_among(context, TurnOptions)
+    with _open_for_one(model, context, store if session else None) as opened:
         conversation = opened.session(name, system=system)
         if sys.stdin.isatty():
             aside(f"{opened.info.name}. /help lists the commands.")
@@ -193,7 +175,7 @@ def _typed(earlier: list[str]) -> Iterator[str]:
 
 
 def _obey(session: blocking.Session, command: str) -> None:
-    turns = len(Transcript.of(session.history).turns)
+    turns = len(import_json(session.export())[1].turns)
     match command:
         case "/undo" | "/clear" if not turns:
             aside("(there is nothing to erase)")

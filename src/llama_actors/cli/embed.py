@@ -20,12 +20,12 @@ from typing import IO, Annotated, Literal, NamedTuple
 
 import anyio
 import msgspec
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from llama_actors import Embedder, TextOverflow, open_embedder
+from llama_actors import Embedder, EmbedderOptions, TextOverflow, open_embedder
 from llama_actors.cli import options
 from llama_actors.cli.terminal import complain, counting_bar, progress_bars
-from llama_actors.embeddings.results import Array
+from llama_actors.embeddings.embedder import Array
 from llama_actors.messages import MOST_CHARACTERS
 from llama_actors.validation import checked_text
 
@@ -191,12 +191,13 @@ _LINES_NAMED = 10
 
 
 def embed(
+    context: Context,
     model: Annotated[str, Argument(help="An embedding model: a GGUF file, a checkpoint folder or org/repo.")],
     file: Annotated[Path, Argument(help="Lines of text, or JSON Lines. - is standard input.")],
     output: Annotated[
         Path | None, Option("--output", "-o", help="A .npy or .jsonl file. The default is standard output.")
     ] = None,
-    kind: Annotated[Format | None, Option("--format", help="The default follows the file's name.")] = None,
+    format: Annotated[Format | None, Option(help="The default follows the file's name.")] = None,
     field: Annotated[str | None, Option(help="The JSON field to embed. The default is text.")] = None,
     encoding: Annotated[str, Option(help="The file's encoding.")] = "utf-8",
     prefix: Annotated[str | None, Option(help="Goes before each text, as some models need.")] = None,
@@ -220,7 +221,7 @@ def embed(
     make_writer = writer_for(output)
     if output and output.exists() and output.samefile(path):
         raise ValueError(f"{output} is the input; give the output another name")
-    lines = partial(read_lines, path, kind, field, encoding)
+    lines = partial(read_lines, path, format, field, encoding)
     can_be_read_twice = path == file and not (path.is_fifo() or path.is_char_device())
     # Counting also shows a fault on the last line now, and not after an hour.
     total = sum(1 for _ in lines()) if can_be_read_twice else None
@@ -229,22 +230,9 @@ def embed(
         async with AsyncExitStack() as stack:
             destination = stack.enter_context(open_output(output))
             with progress_bars() as show:
-                opening = open_embedder(
-                    model,
-                    document_prefix=prefix,
-                    overflow="truncate" if truncate else "raise",
-                    context_size=context_size,
-                    dimensions=dimensions,
-                    normalize=normalize,
-                    pooling=pooling,
-                    workers=workers,
-                    replicas=replicas,
-                    threads=threads,
-                    gpu_layers=gpu_layers,
-                    rpc_servers=rpc_servers,
-                    progress=show,
-                )
-                pool = await stack.enter_async_context(opening)
+                own = {"document_prefix": prefix, "overflow": "truncate" if truncate else "raise"}
+                flags = options.flags_among(context, EmbedderOptions) | own
+                pool = await stack.enter_async_context(open_embedder(model, progress=show, **flags))
             bar = stack.enter_context(counting_bar(hidden=output is None and sys.stdout.isatty()))
             task = bar.add_task("Embedding", total=total)
             writer = make_writer(destination, pool.info.dimensions)

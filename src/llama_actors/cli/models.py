@@ -14,9 +14,16 @@ from typer import Option
 from llama_actors import LoadError
 from llama_actors.cli import options
 from llama_actors.cli.terminal import progress_bars, write, write_table
-from llama_actors.llama.devices import GPU_ADVICE, all_devices, backend_features, has_gpu, llama_version
-from llama_actors.llama.rpc_client import dotted, protocol_version
-from llama_actors.llama.sizing import memory_bytes, usable_cores
+from llama_actors.llama.hardware import (
+    GPU_ADVICE,
+    all_devices,
+    backend_features,
+    has_gpu,
+    llama_version,
+    memory_bytes,
+    usable_cores,
+)
+from llama_actors.llama.rpc import dotted, protocol_version
 from llama_actors.llama.weights import load_vocabulary
 from llama_actors.sources import cache_root, resolve
 from llama_actors.sources.cache import stale_conversions

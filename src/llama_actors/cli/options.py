@@ -1,10 +1,10 @@
 """The arguments that several commands take."""
 
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import platformdirs
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_STORE = platformdirs.user_data_path("llama_actors") / "sessions.db"
@@ -35,3 +35,8 @@ RpcServers: TypeAlias = Annotated[
         metavar="HOST:PORT,...", callback=_split_at_commas, help="Put layers on these rpc-worker processes."
     ),
 ]
+
+
+def flags_among(context: Context, schema: type) -> Any:
+    """Most flags are named after an option, and go to it as they are."""
+    return {name: value for name, value in context.params.items() if name in schema.__annotations__}

@@ -8,10 +8,15 @@ from typing import Annotated, NoReturn
 from typer import Option
 
 from llama_actors.cli.terminal import complain
-from llama_actors.llama.devices import label
-from llama_actors.llama.rpc_client import dotted, protocol_version
-from llama_actors.llama.rpc_server import devices_to_serve, drain_problems, free_address, start_server
-from llama_actors.llama.sizing import usable_cores
+from llama_actors.llama.hardware import label, usable_cores
+from llama_actors.llama.rpc import (
+    devices_to_serve,
+    dotted,
+    drain_problems,
+    free_address,
+    protocol_version,
+    start_server,
+)
 
 _LOG_SECONDS = 0.2
 

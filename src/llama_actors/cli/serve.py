@@ -102,13 +102,13 @@ def serve(
     sources = _by_name(models)
     if rpc_servers and len(sources) > 1:
         raise ValueError("--rpc-servers goes with one model, because each server takes one client at a time")
-    for_models = _flags_among(context, ModelOptions) | {
+    for_models = options.flags_among(context, ModelOptions) | {
         "max_queue": None,  # The application keeps the queue, for pools too.
         "speculation": _speculation(speculation, draft_tokens, mtp_head),
         "chat_template": chat_template_file and chat_template_file.read_text("utf-8-sig"),
         "adapters": adapter,
     }
-    for_pools = _flags_among(context, EmbedderOptions) | {
+    for_pools = options.flags_among(context, EmbedderOptions) | {
         "context_size": text_size,
         "batch_size": None,
         "overflow": "truncate" if truncate else "raise",
@@ -168,11 +168,6 @@ def _by_name(arguments: list[str]) -> dict[str, str]:
             raise ValueError(f"two models are called {name}; name them as NAME=MODEL")
         sources[name] = source
     return sources
-
-
-def _flags_among(context: Context, schema: type) -> dict[str, Any]:
-    """Most flags are named after an option, and go to it as they are."""
-    return {name: value for name, value in context.params.items() if name in schema.__annotations__}
 
 
 def _speculation(choice: str, draft_tokens: int | None, head: Path | None) -> object:

@@ -31,12 +31,8 @@ def write(text: str) -> None:
 def aside(text: str, end: str = "\n") -> None:
     """A remark that is no part of the output."""
     dim = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-    print(
-        typer.style(printable(text), dim=True) if dim else printable(text),
-        end=end,
-        file=sys.stderr,
-        flush=True,
-    )
+    shown = typer.style(printable(text), dim=True) if dim else printable(text)
+    print(shown, end=end, file=sys.stderr, flush=True)
 
 
 def complain(error: object) -> None:

@@ -10,7 +10,7 @@ from typing import Unpack
 from llama_actors.actors import Child, ChildStatus
 from llama_actors.actors.tasks import in_thread, open_bare_task_group, task_block
 from llama_actors.embeddings.dispatcher import PoolDispatcher, PoolReplica
-from llama_actors.embeddings.embedder import Embedder, log
+from llama_actors.embeddings.embedder import Embedder, EmbedderInfo, log
 from llama_actors.embeddings.inputs import Framer
 from llama_actors.embeddings.options import (
     EmbedderOptions,
@@ -18,7 +18,6 @@ from llama_actors.embeddings.options import (
     parse_embedder_options,
     plan_workers,
 )
-from llama_actors.embeddings.results import EmbedderInfo
 from llama_actors.engine.protocol import Closed, Pong
 from llama_actors.errors import LoadError
 from llama_actors.hosting.actor import HostingActor
@@ -123,4 +122,6 @@ class PoolActor(HostingActor[Embedder, PoolReplica]):
             metadata=MappingProxyType(files.metadata),
         )
         self._pool.set_shape(shape, info.batch_size)
-        self.handle = Embedder(info, self._pool, Framer(files), defaults, self._readers, self.status)
+        self.handle = Embedder(
+            info, self._pool, Framer(files, info.context_size), defaults, self._readers, self.status
+        )

@@ -1,11 +1,13 @@
-"""Gives batches to workers and results to calls, and narrows a crash down to one text."""
+"""Packs texts into batches, gives those to workers, and narrows a crash down to one text."""
 
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 from anyio.lowlevel import checkpoint
 
 from llama_actors.actors.tasks import Signal
-from llama_actors.embeddings.packing import Packer, Row
 from llama_actors.engine.protocol import Ping
 from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, afresh, caused_by
 from llama_actors.hosting.replicas import Crash, Dispatcher, Replica, Work
@@ -33,15 +35,88 @@ class Submission:
             await self.changed.wait()
 
 
+class Row(NamedTuple):
+    """One text of a call."""
+
+    call: Submission
+    position: int
+    tokens: list[int]
+
+
+def shortest_first(call: Submission, texts: Sequence[list[int]]) -> deque[Row]:
+    rows = (Row(call, position, tokens) for position, tokens in enumerate(texts))
+    return deque(sorted(rows, key=lambda row: len(row.tokens)))
+
+
+class Packer:
+    """Calls wait in two lanes, which take turns, so that neither holds the other up by more than a batch.
+
+    Small calls, which fit one batch, go in the order that they came and share batches. Bulk calls get
+    one batch each in rotation, but for one that follows another: that waits until the other is all taken.
+    """
+
+    def __init__(self, batch_size: int, max_texts: int) -> None:
+        self._batch_size = batch_size
+        self._max_texts = max_texts
+        # A plain dict would walk past every call that has left its front.
+        self._small = OrderedDict[Submission, deque[Row]]()
+        self._bulk = OrderedDict[Submission, deque[Row]]()
+        self._follows: dict[Submission, Submission] = {}
+        self._small_went_last = False
+
+    def __bool__(self) -> bool:
+        return bool(self._small or self._bulk)
+
+    def __len__(self) -> int:
+        return sum(len(rows) for lane in (self._small, self._bulk) for rows in lane.values())
+
+    def add(self, call: Submission, rows: deque[Row], follows: Submission | None = None) -> None:
+        """`rows` are as `shortest_first` gives them."""
+        tokens = accumulate(len(row.tokens) for row in rows)
+        is_small = len(rows) == 1 or all(total <= self._batch_size for total in tokens)
+        (self._small if is_small else self._bulk)[call] = rows
+        if follows is not None and not is_small:
+            self._follows[call] = follows
+
+    def drop(self, call: Submission) -> None:
+        self._small.pop(call, None)
+        self._bulk.pop(call, None)
+        self._follows.pop(call, None)
+
+    def take(self) -> list[Row]:
+        """The next batch, which is empty if nothing waits. A text longer than a batch goes alone."""
+        self._small_went_last = bool(self._small) and not (self._small_went_last and self._bulk)
+        lane = self._small if self._small_went_last else self._bulk
+        batch: list[Row] = []
+        while lane:
+            call = next(each for each in lane if self._follows.get(each) not in lane)
+            its_turn = not batch  # Filling the gap that another left is not a turn.
+            self._fill(batch, lane[call])
+            if lane[call]:
+                if its_turn and lane is self._bulk:
+                    lane.move_to_end(call)
+                break
+            self.drop(call)
+        return batch
+
+    def _fill(self, batch: list[Row], rows: deque[Row]) -> None:
+        """The longest texts go first, and the shortest fill the gap that they leave."""
+        room = self._batch_size - sum(len(row.tokens) for row in batch)
+        for end, take in ((-1, rows.pop), (0, rows.popleft)):
+            while rows and len(batch) < self._max_texts and (len(rows[end].tokens) <= room or not batch):
+                batch.append(take())
+                room -= len(batch[-1].tokens)
+
+
 class Batch(Work):
     strikes_to_run_alone = 1
 
-    def __init__(self, rows: list[Row[Submission]], suspected_of: Crash | None = None) -> None:
+    def __init__(self, rows: list[Row], suspected_of: Crash | None = None) -> None:
         self.rows = rows
         if suspected_of:
             self.strikes, self.crashes = 1, (suspected_of,)
 
-    def wanted(self) -> list[Row[Submission]]:
+    def wanted(self) -> list[Row]:
         return [row for row in self.rows if not row.call.ended]
 
 
@@ -70,15 +145,13 @@ class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
 
     def set_shape(self, shape: Shape, batch_size: int) -> None:
         self.width = shape.width
-        self._packer = Packer[Submission](batch_size, shape.max_texts)
+        self._packer = Packer(batch_size, shape.max_texts)
 
     @property
     def queued(self) -> int:
         return len(self._packer) + sum(len(batch.wanted()) for batch in self._retries)
 
-    def submit(
-        self, submission: Submission, rows: deque[Row[Submission]], follows: Submission | None
-    ) -> None:
+    def submit(self, submission: Submission, rows: deque[Row], follows: Submission | None) -> None:
         self.check_usable()
         if rows:
             self._submissions.add(submission)

@@ -1,8 +1,12 @@
 """What an application holds of a pool, and the path that its calls take: tokens, workers, then vectors."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, Self, TypeVar, Unpack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar, Unpack
 
 import anyio
 from anyio.abc import TaskGroup
@@ -11,15 +15,81 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from llama_actors.actors import ChildStatus
-from llama_actors.actors.tasks import Signal, ThreadLimit, in_thread
-from llama_actors.embeddings.dispatcher import PoolDispatcher, Submission
-from llama_actors.embeddings.inputs import Framed, Framer, Inputs, check_many, checked_input, prepare
+from llama_actors.actors.tasks import Signal, in_thread
+from llama_actors.embeddings.dispatcher import PoolDispatcher, Submission, shortest_first
+from llama_actors.embeddings.inputs import Framed, Framer, Inputs, check_many, checked_input
 from llama_actors.embeddings.options import EmbedOptions, EmbedSettings, Overflow
-from llama_actors.embeddings.packing import shortest_first
-from llama_actors.embeddings.results import Array, EmbedderInfo, EmbedderStats, Embeddings, Ranked
 from llama_actors.errors import InvalidOutput
+from llama_actors.hosting.replicas import ReplicaStats
+from llama_actors.llama.embedder import Pooling
 from llama_actors.log import Logger
 from llama_actors.validation import checked, converted
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Array: TypeAlias = "NDArray[np.float32]"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Embeddings:
+    """Consecutive texts of a stream, and their vectors."""
+
+    start: int
+    """How many texts came before these."""
+    texts: list[str] = field(repr=False)
+    vectors: Array = field(repr=False)
+    tokens: int
+    truncated: tuple[int, ...]
+    """The texts that were cut, by their index in the whole stream."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ranked:
+    index: int
+    document: str
+    score: float
+    """The classifier's raw output. Higher is more relevant."""
+    tokens: int
+    """In the query and the document together."""
+    truncated: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EmbedderInfo:
+    name: str
+    path: Path
+    architecture: str
+    pooling: Pooling
+    dimensions: int
+    """Of a vector, unless a call asks for another number."""
+    context_size: int
+    batch_size: int
+    workers: int
+    threads: int
+    """Of all the workers together."""
+    replicas: int = 1
+    """Each has these workers and threads."""
+    metadata: Mapping[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EmbedderStats:
+    """A snapshot. The counters run from the opening of the pool, through restarts."""
+
+    active: int
+    """Texts that workers have now."""
+    queued: int
+    restarts: int
+    pid: int
+    """Of the process that computes; with several replicas, of the first."""
+    batches: int
+    texts: int
+    tokens: int
+    truncated: int
+    replicas: tuple[ReplicaStats, ...] = field(default=(), repr=False)
+
 
 log = Logger("llama_actors.embedder")
 
@@ -52,7 +122,6 @@ class Embedder:
         self._defaults = defaults
         self._readers = readers
         self._status = status
-        self._tokenizing = ThreadLimit(4)
         self._truncated = 0
 
     async def embed(self, texts: str | Iterable[str], **options: Unpack[EmbedOptions]) -> Array:
@@ -80,7 +149,7 @@ class Embedder:
         *,
         chunk_size: int = 256,
         **options: Unpack[EmbedOptions],
-    ) -> "EmbeddingStream":
+    ) -> EmbeddingStream:
         """`embed`, for a source of any length. At most two chunks are read ahead of the caller.
 
         Example:
@@ -114,7 +183,7 @@ class Embedder:
         query = settings.query_prefix + checked_input("the query", query)
         check_many("documents", documents)
         texts = list(documents)
-        pair = await in_thread(lambda: self._framer.pair(query), self._tokenizing)
+        pair = await in_thread(lambda: self._framer.pair(query), self._framer.threads)
         submission, inputs = await self._submit(
             texts, settings, lambda text: pair(settings.document_prefix + text)
         )
@@ -163,18 +232,13 @@ class Embedder:
     ) -> tuple[Submission, Inputs]:
         await checkpoint_if_cancelled()
         prefix = settings.query_prefix if settings.kind == "query" else settings.document_prefix
-        frame, limit = frame or self._framer.single(prefix), self.info.context_size
-        inputs = await prepare(
-            texts,
-            frame,
-            limit,
-            self._tokenizing,
-            truncate=settings.overflow == "truncate",
-            first_index=first_index,
-        )
+        frame, truncate = frame or self._framer.single(prefix), settings.overflow == "truncate"
+        inputs = await self._framer.prepare(texts, frame, truncate=truncate, first_index=first_index)
         if cut := inputs.truncated:
             self._truncated += len(cut)
-            log.warning("texts truncated", count=len(cut), first_index=cut[0], context_size=limit)
+            log.warning(
+                "texts truncated", count=len(cut), first_index=cut[0], context_size=self.info.context_size
+            )
         submission = await _off_the_loop(texts, lambda: Submission(len(texts), self._pool.width, first_index))
         rows = await _off_the_loop(texts, lambda: shortest_first(submission, inputs.tokens))
         self._pool.submit(submission, rows, follows)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from llama_actors.actors.tasks import ThreadLimit, in_thread
-from llama_actors.embeddings.results import TextOverflow
+from llama_actors.errors import TextOverflow
 from llama_actors.hosting.files import ModelFiles
 from llama_actors.messages import MOST_CHARACTERS
 from llama_actors.validation import checked_text
@@ -34,7 +34,9 @@ class Inputs:
 class Framer:
     """Safe to use from many threads."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, limit: int) -> None:
+        self.threads = ThreadLimit(4)
+        self._limit = limit
         metadata, vocabulary = files.metadata, files.vocabulary
         self._tokenizer = files.tokenizer
         self._pair_template = metadata.get("tokenizer.chat_template.rerank")
@@ -72,6 +74,37 @@ class Framer:
 
         return frame
 
+    async def prepare(
+        self, texts: Sequence[Any], frame: Callable[[str], Framed], *, truncate: bool, first_index: int
+    ) -> Inputs:
+        """Check and tokenize every text, so that a bad one fails its call before any work is done."""
+        inputs, limit = Inputs(), self._limit
+
+        def advance() -> None:
+            characters = 0
+            while len(inputs.tokens) < len(texts) and characters < _THREAD_CHARACTERS:
+                index = first_index + len(inputs.tokens)
+                text = checked_input(f"text {index}", texts[len(inputs.tokens)])
+                tokens, opening, closing = frame(text)
+                if len(tokens) > limit:
+                    if not truncate:
+                        raise TextOverflow(len(tokens), limit, index)
+                    if opening + closing >= limit:
+                        raise ValueError(
+                            f"the query and the model's own marks take {opening + closing} tokens, and the "
+                            f"limit is {limit}, so truncating would leave nothing of text {index}"
+                        )
+                    del tokens[limit - closing : len(tokens) - closing]
+                    inputs.truncated.append(index)
+                inputs.tokens.append(tokens)
+                characters += _cost(text)
+
+        if sum(map(_cost, texts[:_INLINE_CHARACTERS])) < _INLINE_CHARACTERS:
+            advance()
+        while len(inputs.tokens) < len(texts):
+            await in_thread(advance, self.threads)
+        return inputs
+
     def _templated_pair(self, template: str, query: str) -> Callable[[str], Framed]:
         """Decoders that rerank, such as Qwen3-Reranker, read the pair in a prompt."""
         encode, mask = self._tokenizer.encode, self._tokenizer.mask
@@ -103,44 +136,6 @@ def check_many(name: str, texts: object, kinds: Any = Iterable) -> None:
     """Strings and mappings are iterable, and sets are too, but not as their caller would mean."""
     if isinstance(texts, str | bytes | Mapping | set | frozenset) or not isinstance(texts, kinds):
         raise TypeError(f"{name} must be strings in some order, such as a list, not {type(texts).__name__}")
-
-
-async def prepare(
-    texts: Sequence[Any],
-    frame: Callable[[str], Framed],
-    limit: int,
-    threads: ThreadLimit,
-    *,
-    truncate: bool,
-    first_index: int,
-) -> Inputs:
-    """Check and tokenize every text, so that a bad one fails its call before any work is done."""
-    inputs = Inputs()
-
-    def advance() -> None:
-        characters = 0
-        while len(inputs.tokens) < len(texts) and characters < _THREAD_CHARACTERS:
-            index = first_index + len(inputs.tokens)
-            text = checked_input(f"text {index}", texts[len(inputs.tokens)])
-            tokens, opening, closing = frame(text)
-            if len(tokens) > limit:
-                if not truncate:
-                    raise TextOverflow(len(tokens), limit, index)
-                if opening + closing >= limit:
-                    raise ValueError(
-                        f"the query and the model's own marks take {opening + closing} tokens, and the limit "
-                        f"is {limit}, so truncating would leave nothing of text {index}"
-                    )
-                del tokens[limit - closing : len(tokens) - closing]
-                inputs.truncated.append(index)
-            inputs.tokens.append(tokens)
-            characters += _cost(text)
-
-    if sum(map(_cost, texts[:_INLINE_CHARACTERS])) < _INLINE_CHARACTERS:
-        advance()
-    while len(inputs.tokens) < len(texts):
-        await in_thread(advance, threads)
-    return inputs
 
 
 def _cost(text: object) -> int:

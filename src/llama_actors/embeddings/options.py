@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 from llama_actors.errors import LoadError
 from llama_actors.hosting.files import ModelFiles
 from llama_actors.hosting.options import UNCHECKED, Hosting, HostingOptions, parse_hosting, pick
-from llama_actors.llama.devices import has_gpu
 from llama_actors.llama.embedder import Pooling, WorkerSettings
+from llama_actors.llama.hardware import has_gpu
 from llama_actors.llama.weights import tensor_names
 from llama_actors.validation import checked, checked_text
 

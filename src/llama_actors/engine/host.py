@@ -41,17 +41,17 @@ class Interruptible(Protocol):
 
 
 Context = TypeVar("Context", bound=Interruptible)
-Work = TypeVar("Work")
+Item = TypeVar("Item")
 
 
-class ContextThread(ABC, Generic[Context, Work]):
+class ContextThread(ABC, Generic[Context, Item]):
     """The one thread that makes, uses and frees a context. It starts at once, so initialize this last."""
 
     def __init__(self, name: str, number: int, weights: Weights, emit: Callable[[Any], None]) -> None:
         self._number = number
         self._weights = weights
         self._emit = emit
-        self._inbox: SimpleQueue[Work | None] = SimpleQueue()  # None only wakes it.
+        self._inbox: SimpleQueue[Item | None] = SimpleQueue()  # None only wakes it.
         self._context: Context | None = None
         self.stopping = self._busy = False
         self._steps = 0
@@ -63,7 +63,7 @@ class ContextThread(ABC, Generic[Context, Work]):
         context = self._context
         return self._steps + context.pulse if context and self._busy else None
 
-    def send(self, work: Work | None = None) -> None:
+    def send(self, work: Item | None = None) -> None:
         self._inbox.put(work)
 
     def stop(self) -> None:
@@ -84,7 +84,7 @@ class ContextThread(ABC, Generic[Context, Work]):
         self._pass_on_log()
         self._emit(Closed(self._number, *failure))
 
-    def _wait_for_work(self) -> Work | None:
+    def _wait_for_work(self) -> Item | None:
         try:
             return self._inbox.get(timeout=_IDLE_SECONDS)
         except Empty:

@@ -6,7 +6,7 @@ Nothing of the application's can reach the request's own task, so the shields th
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypeAlias, TypeVar
 
 import anyio
@@ -25,29 +25,23 @@ Handler: TypeAlias = Callable[["Request"], Awaitable[Result]]
 _EVENTS_PER_YIELD = 32
 
 
+@dataclass(eq=False)
 class RequestGroup:
     """A model's requests: the task group that they run in, and the bounded queue that they wait in."""
 
-    def __init__(
-        self, tasks: TaskGroup, check_usable: Callable[[], None], slots: int, max_queue: int | None
-    ) -> None:
-        self.tasks = tasks
-        self.check_usable = check_usable
-        self.call_soon = callback_scheduler()
-        self.live: set[Request] = set()
-        self.queue: set[Request] = set()
-        """Those that hold a slot or wait for one, or whose prompt is being made."""
-        self.slots = slots
-        self.max_queue = max_queue
+    tasks: TaskGroup
+    check_usable: Callable[[], None]
+    slots: int
+    max_queue: int | None
+    call_soon: Callable[[Callable[[], object]], None] = field(default_factory=callback_scheduler)
+    live: set["Request"] = field(default_factory=set)
+    queue: set["Request"] = field(default_factory=set)
+    """Those that hold a slot or wait for one, or whose prompt is being made."""
 
     async def run(self, handler: Handler[Result]) -> Result:
         await checkpoint_if_cancelled()
         result: Result = await Request(self, handler).result()
         return result
-
-    def stop(self, reason: ActorStopped) -> None:
-        for request in self.live:
-            request.interrupt(reason)
 
 
 class Request:

@@ -203,7 +203,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
 
         running = _in_order(replica.running)
         if crash and not replica.restarts_left:
-            self._suspect_despite_progress(running, crash)
+            self._spare_replica(running, crash)
         self._take_back(replica.work, self.blame(replica, running, crash))
 
     def engine_opened(self, number: int) -> None:
@@ -319,14 +319,15 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         if self.acquit(ticket):
             self._send_held()
 
-    def _suspect_despite_progress(self, running: list[Ticket], crash: Crash) -> None:
-        """A replica is about to be given up. A round that has been at earlier crashes too may be causing one
-        after every few tokens, so it is worth one more restart to run those alone."""
-        for ticket in running:
-            if len(ticket.crashes) >= ticket.strikes_to_run_alone:
-                ticket.is_cleared = False
-                ticket.strikes = ticket.strikes_to_run_alone
-                crash.refund()
+    def _spare_replica(self, running: list[Ticket], crash: Crash) -> None:
+        """This crash would end a replica. It is free if some round may yet prove to be at fault."""
+        unexplained = {past for ticket in self.tickets.values() if ticket.strikes for past in ticket.crashes}
+        # One that was at earlier crashes too may be causing one after every few tokens.
+        recurring = [ticket for ticket in running if len(ticket.crashes) >= Ticket.strikes_to_run_alone]
+        for ticket in recurring:
+            ticket.is_cleared, ticket.strikes = False, Ticket.strikes_to_run_alone
+        if recurring or len(unexplained) >= Ticket.strikes_to_run_alone:
+            crash.refund()
 
     def _take_back(self, tickets: Iterable[Ticket], culprit: Ticket | None) -> None:
         """Their engine is gone. Each one's task will submit it again, with the tokens that it has."""

@@ -1,7 +1,7 @@
 """The life of a replica, for models and pools alike: connect, load, serve, and report its loss."""
 
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Self
@@ -12,7 +12,7 @@ from msgspec import structs
 
 from llama_actors.actors import Child, ChildStatus, Incarnation, Supervisor, open_supervisor
 from llama_actors.actors.child import Handle
-from llama_actors.actors.tasks import Signal, open_bare_task_group, task_block
+from llama_actors.actors.tasks import Signal, open_bare_task_group, run_together, task_block
 from llama_actors.engine.protocol import HostSpec, Logged, Ping, Pong
 from llama_actors.errors import ActorCrashed, ActorStopped, LoadError, caused_by
 from llama_actors.hosting.files import PROGRESS_SECONDS, ModelFiles, Origin
@@ -74,7 +74,7 @@ class HostingActor(Child[Handle], Generic[Handle, AnyReplica]):
         ]
         async with open_supervisor() as self._supervisor:
             await self._supervisor.start(children[0])  # It settles the sizes that the others must have.
-            await _start_together(self._supervisor, children[1:])
+            await run_together(partial(self._supervisor.start, child) for child in children[1:])
             incarnation.started()
             while not all(child.reason for child in children):
                 await given_up.wait()
@@ -167,7 +167,7 @@ def connect(spec: HostSpec, isolation: Isolation, origin: Origin) -> Link:
         from llama_actors.hosting.ray import RayLink
 
         return RayLink(spec, isolation, origin)
-    return ProcessLink(spec) if isolation == "process" else ThreadLink(spec)
+    return ProcessLink(spec) if isolation == "process" else ThreadLink(spec.build)
 
 
 class _ReplicaChild(Child[None]):
@@ -191,21 +191,3 @@ class _ReplicaChild(Child[None]):
     def closed(self, reason: ActorStopped) -> None:
         self.reason = reason
         self._given_up.notify()
-
-
-async def _start_together(supervisor: Supervisor, children: Sequence[_ReplicaChild]) -> None:
-    """Raise only the first failure, since replicas tend to fail alike."""
-    failures: list[Exception] = []
-
-    async def start(child: _ReplicaChild) -> None:
-        try:
-            await supervisor.start(child)
-        except Exception as failure:
-            failures.append(failure)
-            group.cancel_scope.cancel()
-
-    async with open_bare_task_group() as group:
-        for child in children:
-            group.start_soon(start, child)
-    if failures:
-        raise failures[0]

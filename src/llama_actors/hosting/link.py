@@ -5,17 +5,16 @@ The link to a host in the application's own process is here too.
 
 import atexit
 import os
-import socket
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
+from anyio.lowlevel import checkpoint
 
-from llama_actors.actors.tasks import in_thread
-from llama_actors.engine.protocol import Host, HostSpec, Ping, Pong
+from llama_actors.actors.tasks import Signal, callback_scheduler, in_thread
+from llama_actors.engine.protocol import Host, Ping, Pong
 from llama_actors.engine.threads import start_thread
 
 EXIT_SECONDS = 30
@@ -80,35 +79,27 @@ class Link(ABC):
 
 
 class Inbox:
-    """Events are queued, then a socket is signalled. The sending thread never waits for the loop."""
+    """Events on their way from any thread to the event loop. The sending thread never waits for the loop."""
 
     def __init__(self) -> None:
         self._events: deque[Any] = deque()
-        self._reader, self._writer = socket.socketpair()
-        self._reader.setblocking(False)
-        self._writer.setblocking(False)
-        self._signalled = False
+        self._call_soon = callback_scheduler()
+        self._arrived = Signal()
+        self._is_awaited = False
 
     def put(self, *events: object) -> None:
         self._events.extend(events)
-        if not self._signalled:  # A send gives up the GIL, which can take 5 ms to get back.
-            self._signalled = True
-            with suppress(OSError):
-                self._writer.send(b"!")
+        if self._is_awaited:  # Waking the loop gives up the GIL, which can take 5 ms to get back.
+            self._is_awaited = False
+            self._call_soon(self._arrived.notify)
 
     async def take(self) -> list[Any]:
         """Wait for at least one event. Cancelling loses none."""
         while True:
-            await anyio.wait_readable(self._reader)
-            with suppress(BlockingIOError):
-                self._reader.recv(4096)
-            self._signalled = False
+            self._is_awaited = True
+            await (checkpoint() if self._events else self._arrived.wait())
             if events := [self._events.popleft() for _ in range(len(self._events))]:
                 return events
-
-    def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
 
 
 _open_hosts: set[Host] = set()
@@ -128,10 +119,10 @@ def _stop_hosts() -> None:
 class ThreadLink(Link):
     can_be_killed = False
 
-    def __init__(self, spec: HostSpec) -> None:
+    def __init__(self, build: Callable[[Callable[[Any], None]], Host]) -> None:
         self.pid = os.getpid()
         self._inbox = Inbox()
-        self._host = spec.build(self._inbox.put)
+        self._host = build(self._inbox.put)
         _open_hosts.add(self._host)
 
     def send(self, command: object) -> None:
@@ -147,7 +138,6 @@ class ThreadLink(Link):
     def _join(self) -> None:
         self._host.join()
         _open_hosts.discard(self._host)
-        self._inbox.close()
 
 
 HANG_SECONDS = 30
@@ -171,7 +161,11 @@ class Watchdog:
     async def run(self) -> None:
         while True:
             await anyio.sleep(self._hang_seconds / TICKS)
-            self.tick()
+            self._silent_ticks += 1
+            self._stalls = {engine: (pulse, ticks + 1) for engine, (pulse, ticks) in self._stalls.items()}
+            if max([self._silent_ticks, *(ticks for _, ticks in self._stalls.values())]) > TICKS:
+                raise HostLost(f"worker {self._link.pid} made no progress for {self._hang_seconds:g} s")
+            self._link.send(Ping())
 
     def hear(self, pong: Pong) -> None:
         self._silent_ticks = 0
@@ -179,10 +173,3 @@ class Watchdog:
             engine: known if (known := self._stalls.get(engine)) and known[0] == pulse else (pulse, 0)
             for engine, pulse in pong.pulses.items()
         }
-
-    def tick(self) -> None:
-        self._silent_ticks += 1
-        self._stalls = {engine: (pulse, ticks + 1) for engine, (pulse, ticks) in self._stalls.items()}
-        if max([self._silent_ticks, *(ticks for _, ticks in self._stalls.values())]) > TICKS:
-            raise HostLost(f"worker {self._link.pid} made no progress for {self._hang_seconds:g} s")
-        self._link.send(Ping())

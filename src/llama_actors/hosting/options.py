@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from llama_actors.engine.protocol import WeightsSettings
 from llama_actors.hosting.link import HANG_SECONDS
-from llama_actors.llama.sizing import usable_cores
+from llama_actors.llama.hardware import usable_cores
 from llama_actors.progress import Progress
 from llama_actors.validation import StrPath, absolute, converted
 
@@ -36,11 +36,7 @@ Settings = TypeVar("Settings", bound=Struct)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Ray:
-    """An `isolation` that runs each replica as an actor on an existing Ray cluster.
-
-    Example:
-        open_model(source, replicas=4, isolation=Ray(cpus=8, gpus=1))
-    """
+    """Run each replica as an actor on an existing Ray cluster: `isolation=Ray(cpus=8, gpus=1)`."""
 
     cpus: float | None = None
     """For each replica. The default is its `threads`, or else 1."""

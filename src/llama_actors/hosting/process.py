@@ -1,9 +1,11 @@
-"""A host in a child process, so that a native abort takes only that process.
+"""A host in a child process, so that a native abort takes only that process, and the link to it.
 
 Messages cross a socket as frames: a four-byte length, then MessagePack.
 """
 
+import faulthandler
 import os
+import pkgutil
 import signal
 import socket
 import struct
@@ -11,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -19,8 +23,9 @@ import msgspec
 
 from llama_actors.engine.protocol import HostSpec
 from llama_actors.engine.threads import start_thread
-from llama_actors.hosting.link import EXIT_SECONDS, EXIT_SILENCE_SECONDS, TICKS, HostLost, Link
+from llama_actors.hosting.link import EXIT_SECONDS, EXIT_SILENCE_SECONDS, TICKS, HostLost, Link, stop_host
 
+_WORKER = "from llama_actors.hosting.process import main; main()"
 _OUTPUT_BYTES = 4000
 _STACKS_SECONDS = 0.1
 
@@ -34,14 +39,7 @@ class ProcessLink(Link):
             # A fresh interpreter, which never imports the application. A session of its own keeps the
             # terminal's Ctrl-C from it. Without the variable, an abort would first start a debugger.
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "llama_actors.hosting.worker",
-                    str(theirs.fileno()),
-                    str(os.getpid()),
-                ],
+                [sys.executable, "-P", "-c", _WORKER, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -180,3 +178,40 @@ class FrameWriter:
                 return
             with suppress(OSError):
                 self._connection.sendall(b"".join(frames))
+
+
+def main() -> None:
+    """The worker's program. Its arguments are the socket's descriptor and the parent's process id."""
+    descriptor, parent = map(int, sys.argv[1:])
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1)  # Sent before a worker that hangs is killed.
+    # A service manager signals every process of a service. The parent decides when this one stops.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    start_thread("parent-watch", lambda: _leave_with(parent))
+
+    connection = socket.socket(fileno=descriptor)
+    connection.settimeout(None)
+    messages = _receive(connection)
+    if (greeting := next(messages, None)) is None:
+        return
+    class_name, fields = greeting
+    spec: HostSpec = msgspec.convert(fields, pkgutil.resolve_name(class_name))
+    host = spec.build(emit := FrameWriter(connection).send)
+    for message in messages:
+        host.handle(msgspec.convert(message, spec.commands))
+    stop_host(host, emit)
+
+
+def _receive(connection: socket.socket) -> Iterator[Any]:
+    reader = FrameReader[Any](Any)
+    with suppress(ConnectionError):
+        while data := connection.recv(1 << 18):
+            yield from reader.feed(data)
+
+
+def _leave_with(parent: int) -> None:
+    """The socket alone would not do: a process that the parent forked may hold it open."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(0)

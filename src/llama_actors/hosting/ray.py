@@ -74,7 +74,6 @@ class RayLink(Link):
             self._thread.join(_POLL_SECONDS)
         self._abandoned = True
         self._thread.join(EXIT_SECONDS)
-        self._inbox.close()
 
     def _main(self) -> None:
         with self._reporting_loss():

@@ -25,9 +25,9 @@ from llama_actors.engine.protocol import (
     WeightsSettings,
 )
 from llama_actors.errors import LoadError
-from llama_actors.llama import sizing
-from llama_actors.llama.devices import choose_gpus, room_for_cache
-from llama_actors.llama.rpc_client import leaving_if_stalled
+from llama_actors.llama import hardware
+from llama_actors.llama.hardware import choose_gpus, room_for_cache
+from llama_actors.llama.rpc import leaving_if_stalled
 from llama_actors.llama.weights import Loaded, check_files, identity, load_weights
 
 _ADAPTIVE_DRAFT_TOKENS = 15
@@ -148,8 +148,8 @@ class LlamaWeights:
         drafts = settings.draft_tokens
         if drafts is None:
             drafts = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if head or recurrent_bytes else _ADAPTIVE_DRAFT_TOKENS
-        footprint = sizing.Footprint(bytes_per_token, recurrent_bytes * (1 + drafts) + window_bytes)
-        memory_bytes = sizing.memory_bytes()
+        footprint = hardware.Footprint(bytes_per_token, recurrent_bytes * (1 + drafts) + window_bytes)
+        memory_bytes = hardware.memory_bytes()
         gpus = choose_gpus(self.settings, _native.devices())
         room = room_for_cache(
             self.settings,
@@ -159,8 +159,8 @@ class LlamaWeights:
             memory_bytes=memory_bytes,
         )
         drafting = replace(settings, draft_tokens=drafts)
-        sizes = sizing.choose_sizes(drafting, model.trained_context, footprint, room.budget_bytes)
-        sizing.check_fits(sizes, footprint, room)
+        sizes = hardware.choose_sizes(drafting, model.trained_context, footprint, room.budget_bytes)
+        hardware.check_fits(sizes, footprint, room)
 
         parameters.cache_size = sizes.cache_size
         parameters.sequences = sizes.slots
@@ -200,7 +200,7 @@ class LlamaWeights:
 
 def _parameters(settings: ContextSettings) -> _native.ContextParameters:
     parameters = _native.ContextParameters()
-    parameters.threads = settings.threads or sizing.usable_cores()
+    parameters.threads = settings.threads or hardware.usable_cores()
     parameters.key_type, parameters.value_type = settings.kv_type
     parameters.flash_attention, parameters.adapters = settings.flash_attention, settings.adapters
     for name in ("rope_scaling", "rope_factor", "rope_base", "rope_original_context"):

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from llama_actors import _native
 from llama_actors.engine.protocol import ContextSettings, Signature, WeightsSettings
 from llama_actors.errors import LoadError
-from llama_actors.llama.devices import choose_gpus
-from llama_actors.llama.rpc_client import add_servers, leaving_if_stalled
+from llama_actors.llama.hardware import choose_gpus
+from llama_actors.llama.rpc import add_servers, leaving_if_stalled
 
 Settings = TypeVar("Settings", WeightsSettings, ContextSettings)
 Vocabulary: TypeAlias = _native.Model

@@ -129,7 +129,8 @@ class ModelActor(HostingActor[Model, ModelReplica]):
 
     def closed(self, reason: ActorStopped) -> None:
         if self.has_opened:
-            self._requests.stop(reason)
+            for request in self._requests.live:
+                request.interrupt(reason)
         super().closed(reason)
 
     def _check_files(self) -> None:

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from llama_actors.actors import ChildStatus
+from llama_actors.actors.tasks import in_thread
 from llama_actors.generation.answer import MakePrompt, Responder
 from llama_actors.generation.options import Options, RequestOptions, checked_tokens
 from llama_actors.generation.request import Handler, Request, Stream
 from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.messages import Conversation, request_messages
 from llama_actors.replies import Reply, Value
-from llama_actors.sessions.options import SessionOptions
+from llama_actors.sessions.options import SessionOptions, SessionSettings, checked_name
 from llama_actors.sessions.session import Session, Sessions
+from llama_actors.sessions.transcript import import_json
 from llama_actors.validation import checked_text
 
 
@@ -155,11 +157,13 @@ class Model:
 
     async def has_session(self, name: str) -> bool:
         """Whether there is a session of this name, open or stored. It creates nothing."""
-        return await self._sessions.has(name)
+        self._responder.router.check_usable()
+        return await self._sessions.store.has(checked_name(name))
 
     async def list_sessions(self) -> list[str]:
         """The names of all sessions, open or not, oldest first."""
-        return await self._sessions.names()
+        self._responder.router.check_usable()
+        return await self._sessions.store.names()
 
     async def delete_session(self, name: str) -> bool:
         """Erase a session and its cached state, after any turns already sent. Return whether it existed."""
@@ -171,7 +175,10 @@ class Model:
         Raises:
             ValueError: The JSON is not such a document, or its name is missing or taken. Give a `name`.
         """
-        return await self._sessions.restore(exported, name)
+        own_name, transcript = await in_thread(lambda: import_json(exported))
+        if (name := own_name if name is None else name) is None:
+            raise ValueError("the exported session has no name; give one with name=...")
+        return await self._sessions.create(name, transcript, SessionSettings())
 
     def stats(self) -> Stats:
         """A snapshot of the model's load, caches and token counters."""

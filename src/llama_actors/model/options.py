@@ -29,11 +29,7 @@ _DraftTokens: TypeAlias = Annotated[int, Meta(ge=1, le=32)]
 
 @dataclass(frozen=True, slots=True)
 class MTP:
-    """Draft a fixed number of tokens with the model's multi-token prediction head.
-
-    Example:
-        open_model(source, speculation=MTP(draft_tokens=2))
-    """
+    """Draft with the model's multi-token prediction head: `speculation=MTP(draft_tokens=2)`."""
 
     draft_tokens: int = 3
     head: StrPath | None = None
@@ -45,11 +41,7 @@ class MTP:
 
 @dataclass(frozen=True, slots=True)
 class PromptLookup:
-    """Draft a fixed number of tokens whenever the latest ones have appeared before.
-
-    Example:
-        open_model(source, speculation=PromptLookup(draft_tokens=8))
-    """
+    """Draft by copying from earlier in the text: `speculation=PromptLookup(draft_tokens=8)`."""
 
     draft_tokens: int = 4
 

@@ -17,13 +17,20 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llama_actors import ActorStopped, Embedder, LlamaError, Overloaded
 from llama_actors.log import Logger
-from llama_actors.server.bodies import ChatBody, CompletionBody, GenerationBody, Json, read_body, read_field
+from llama_actors.server.bodies import (
+    ChatBody,
+    CompletionBody,
+    GenerationBody,
+    Json,
+    Refusal,
+    read_body,
+    read_field,
+)
 from llama_actors.server.catalog import Catalog, Kind, Models
 from llama_actors.server.completions import Completion
 from llama_actors.server.embeddings import embed, rerank
 from llama_actors.server.exchange import ClientLimits, Exchange
 from llama_actors.server.metrics import MEDIA_TYPE, Metrics
-from llama_actors.server.refusals import Refusal
 from llama_actors.validation import converted
 
 log = Logger("llama_actors.server")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 from llama_actors import ActorStopped, Embedder, Model
-from llama_actors.server.refusals import Refusal
+from llama_actors.server.bodies import Refusal
 
 Kind: TypeAlias = Literal["generation", "embedding", "reranking"]
 Models: TypeAlias = Mapping[str, Model | Embedder]

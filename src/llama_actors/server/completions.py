@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import ClassVar
 
 import msgspec
@@ -20,10 +21,9 @@ from llama_actors import (
     Text,
     ToolCall,
 )
-from llama_actors.actors.tasks import open_bare_task_group
-from llama_actors.server.bodies import ChatBody, GenerationBody, Json
+from llama_actors.actors.tasks import run_together
+from llama_actors.server.bodies import ChatBody, GenerationBody, Json, Refusal, blaming
 from llama_actors.server.exchange import Exchange, encoded
-from llama_actors.server.refusals import Refusal, blaming
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar", "choices", "tools")
 """The options that can make a constraint."""
@@ -260,24 +260,15 @@ class Completion:
     async def _follow_all(
         self, streams: Sequence[Stream], send: Callable[[int, Json | None], Awaitable[None]]
     ) -> None:
-        failures: list[Exception] = []
-
         async def follow(index: int, choice: Choice, stream: Stream) -> None:
-            try:
-                await send(index, choice.opening())
-                while not isinstance(event := await self._next_event(stream), Done):
-                    await send(index, choice.chunk(event, stream))
-                choice.reply = event.reply
-                await send(index, choice.closing())
-            except Exception as error:  # They tend to fail together, and a response has room for one.
-                failures.append(error)
-                group.cancel_scope.cancel()
+            await send(index, choice.opening())
+            while not isinstance(event := await self._next_event(stream), Done):
+                await send(index, choice.chunk(event, stream))
+            choice.reply = event.reply
+            await send(index, choice.closing())
 
-        async with open_bare_task_group() as group:
-            for index, (choice, stream) in enumerate(zip(self.choices, streams, strict=True)):
-                group.start_soon(follow, index, choice, stream)
-        if failures:
-            raise failures[0]
+        pairs = enumerate(zip(self.choices, streams, strict=True))
+        await run_together(partial(follow, index, choice, stream) for index, (choice, stream) in pairs)
 
     async def _next_event(self, stream: Stream) -> object:
         try:

@@ -3,9 +3,8 @@
 from anyio.lowlevel import checkpoint
 
 from llama_actors import Embedder
-from llama_actors.server.bodies import EmbeddingBody, Json, RerankBody, read_body
+from llama_actors.server.bodies import EmbeddingBody, Json, RerankBody, blaming, read_body
 from llama_actors.server.exchange import encoded
-from llama_actors.server.refusals import blaming
 
 _ROWS_PER_YIELD = 16
 """About a millisecond of writing floats."""

@@ -12,8 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from llama_actors import Embedder, Model, Overloaded
 from llama_actors.actors.tasks import open_bare_task_group
-from llama_actors.server.bodies import Json, decode_json
-from llama_actors.server.refusals import Refusal
+from llama_actors.server.bodies import Json, Refusal, decode_json
 
 PATIENCE_SECONDS = 60
 """How long a client may take to send its headers, or to send or read one slice of a body."""

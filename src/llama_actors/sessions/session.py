@@ -40,15 +40,20 @@ from llama_actors.messages import Conversation, Message, request_messages
 from llama_actors.replies import Reasoning, Reply, Text, Value
 from llama_actors.sessions.options import (
     OnCancel,
-    OverflowPolicy,
     SessionSettings,
     TurnOptions,
     checked_name,
     parse_session_options,
 )
 from llama_actors.sessions.store import Store
-from llama_actors.sessions.transcript import Transcript, Turn, export_json, import_json
-from llama_actors.sessions.window import Window, chosen_window, trimmed_window
+from llama_actors.sessions.transcript import (
+    Transcript,
+    Turn,
+    Window,
+    chosen_window,
+    export_json,
+    trimmed_window,
+)
 from llama_actors.validation import checked_text, converted
 
 log = Logger("llama_actors.session")
@@ -223,7 +228,7 @@ class SessionActor(Child[Session]):
 
         async def make_prompt(added: list[Message], shaping: Shaping) -> Prompt:
             nonlocal window
-            window = await self._window(request, turn, added, shaping)
+            window = await self._window(request, turn, turn.shown + added, shaping)
             return window.prompt
 
         with request.cancellable():
@@ -247,29 +252,21 @@ class SessionActor(Child[Session]):
             raise
         return reply
 
-    async def _window(
-        self, request: Request, turn: NewTurn, added: list[Message], shaping: Shaping
-    ) -> Window:
+    async def _window(self, request: Request, turn: NewTurn, new: list[Message], shaping: Shaping) -> Window:
         """Choose how much of the history goes into a round's prompt."""
 
-        async def consult(
-            policy: OverflowPolicy, messages: list[Message], error: ContextOverflow
-        ) -> Conversation:
+        async def consult(messages: list[Message], error: ContextOverflow) -> Conversation:
+            if not callable(policy):
+                raise error
             with request.out_of_queue():
                 chosen = policy(messages, error)
                 return await chosen if inspect.isawaitable(chosen) else chosen
 
-        prompts, new = self.registry.responder.prompts, turn.shown + added
+        prompts, policy = self.registry.responder.prompts, self.settings.on_overflow
         render, size = partial(prompts.chat, shaping=shaping), prompts.context_size
-        match self.settings.on_overflow:
-            case "trim":
-                return await trimmed_window(render, self.transcript, new, size, turn.options.max_tokens)
-            case "raise":
-                return Window(await render(self.transcript.messages() + new))
-            case policy:
-                return await chosen_window(
-                    render, self.transcript.messages() + new, size, partial(consult, policy)
-                )
+        if policy == "trim":
+            return await trimmed_window(render, self.transcript, new, size, turn.options.max_tokens)
+        return await chosen_window(render, self.transcript.messages() + new, size, consult)
 
     # Changing the transcript. Only the first in line may.
 
@@ -405,9 +402,7 @@ class SessionActor(Child[Session]):
         if self._dedicated:
             await self.registry.responder.router.open_engine(self._engine)
         self.transcript = await self._load()
-        self._load = lambda: load_or_create(
-            self.registry.store, self.name, Transcript(self.transcript.system)
-        )
+        self._load = lambda: self.registry.load_or_create(self.name, Transcript(self.transcript.system))
         incarnation.started()
         self._is_serving, self._crash = True, None
         self._wake_first()
@@ -424,13 +419,6 @@ class SessionActor(Child[Session]):
         self.is_open, self._stopped = False, reason
         for request in self._line:
             request.interrupt(reason)
-
-
-async def load_or_create(store: Store, name: str, seed: Transcript) -> Transcript:
-    # Another process may create the session between the two calls, or delete it.
-    while not (transcript := await store.load(name) or await store.create(name, seed)):
-        pass
-    return transcript
 
 
 def _with_context(messages: list[Message], context: object) -> list[Message]:
@@ -486,7 +474,7 @@ class Sessions:
                 )
 
         async def load() -> Transcript:
-            check_history(transcript := await load_or_create(self.store, name, seed))
+            check_history(transcript := await self.load_or_create(name, seed))
             return transcript
 
         seed, system, changes = parse_session_options(given)
@@ -512,20 +500,6 @@ class Sessions:
             raise ValueError(taken)
         return (await self._start(name, settings, dedicated, load)).handle
 
-    async def restore(self, exported: str | bytes, name: str | None) -> Session:
-        own_name, transcript = await in_thread(lambda: import_json(exported))
-        if (name := own_name if name is None else name) is None:
-            raise ValueError("the exported session has no name; give one with name=...")
-        return await self.create(name, transcript, SessionSettings())
-
-    async def names(self) -> list[str]:
-        self.responder.router.check_usable()
-        return await self.store.names()
-
-    async def has(self, name: str) -> bool:
-        self.responder.router.check_usable()
-        return await self.store.has(checked_name(name))
-
     async def delete(self, name: str, identifier: str | None = None) -> bool:
         """With an identifier, a session that has since been made under the same name is left alone."""
         while actor := await self._find(name):
@@ -534,6 +508,12 @@ class Sessions:
             if await actor.close(erase=True):
                 return True
         return await self.responder.requests.run(lambda request: self.erase(name, identifier, SHARED))
+
+    async def load_or_create(self, name: str, seed: Transcript) -> Transcript:
+        # Another process may create the session between the two calls, or delete it.
+        while not (transcript := await self.store.load(name) or await self.store.create(name, seed)):
+            pass
+        return transcript
 
     async def erase(self, name: str, identifier: str | None, engine: int) -> bool:
         erased = await self.store.delete(name, identifier)

@@ -12,8 +12,7 @@ from llama_actors.errors import LoadError
 from llama_actors.progress import Progress, Report
 from llama_actors.sources import hub
 from llama_actors.sources.cache import cache_root, converted
-from llama_actors.sources.checkpoint import Checkpoint
-from llama_actors.sources.choice import choose_gguf, has_tag, models_among
+from llama_actors.sources.checkpoint import Checkpoint, choose_gguf, has_tag, models_among
 from llama_actors.sources.files import check_gguf, first_part
 
 __all__ = ["cache_root", "check_gguf", "resolve"]

@@ -17,8 +17,7 @@ import msgspec
 from llama_actors.errors import LoadError
 from llama_actors.progress import Progress, Report
 from llama_actors.sources.cache import HEARTBEAT_SECONDS, cache_root, converted, remove_abandoned
-from llama_actors.sources.checkpoint import WEIGHTS, Checkpoint, is_settings
-from llama_actors.sources.choice import choose_gguf
+from llama_actors.sources.checkpoint import WEIGHTS, Checkpoint, choose_gguf, is_settings
 from llama_actors.sources.files import first_part
 
 

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
@@ -14,14 +15,13 @@ from msgspec.structs import replace
 
 from llama_actors.engine.grammar import GrammarError
 from llama_actors.engine.host import ModelHost
-from llama_actors.engine.protocol import Event, Gauges, Output, Report, Submit
+from llama_actors.engine.protocol import Gauges, Output, Report, Submit
 from llama_actors.hosting.actor import SCRIPTS
 from llama_actors.hosting.link import ThreadLink
 from llama_actors.hosting.options import Isolation
 from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.messages import Message, ToolCall
-from llama_actors.testing.backend import Faults, ScriptedWeights
-from llama_actors.testing.vocabulary import Prompt, decode, spell, write_gguf
+from llama_actors.testing.backend import Faults, Prompt, ScriptedWeights, decode, spell, write_gguf
 from llama_actors.validation import absolute, checked_text, converted
 
 Line: TypeAlias = str | ToolCall | Message
@@ -117,8 +117,7 @@ class _Replies:
         self.weights = ScriptedWeights(self._tokens, faults)
 
     def __call__(self, spec: ModelHostSpec, isolation: Isolation) -> ThreadLink:
-        # No snapshots: a test must not write to the user's cache folder, or evict what is there.
-        return _ScriptedLink(self, _ScriptedHostSpec(replace(spec.weights, cache_dir=None), self), isolation)
+        return _ScriptedLink(self, spec, isolation)
 
     def assign(self, request: Submit) -> Submit:
         if request.request not in self._tokens:
@@ -141,18 +140,12 @@ class _Replies:
             matcher.accept([token])
 
 
-class _ScriptedHostSpec(ModelHostSpec, frozen=True):
-    replies: _Replies
-
-    def build(self, emit: Callable[[Event], None]) -> ModelHost:
-        return ModelHost(self.replies.weights, self.weights, emit)
-
-
 class _ScriptedLink(ThreadLink):
     """Always a thread, since a script holds the test's own functions. It can pose as a process."""
 
-    def __init__(self, replies: _Replies, spec: _ScriptedHostSpec, isolation: Isolation) -> None:
-        super().__init__(spec)
+    def __init__(self, replies: _Replies, spec: ModelHostSpec, isolation: Isolation) -> None:
+        # No snapshots: a test must not write to the user's cache folder, or evict what is there.
+        super().__init__(partial(ModelHost, replies.weights, replace(spec.weights, cache_dir=None)))
         self.can_be_killed = isolation != "thread"
         self._replies = replies
 
