@@ -156,6 +156,8 @@ class World:
             self.random.choice(self.hosts).advance()
         for _ in range(self.random.randint(1, 3)):
             await checkpoint()
+        if not any(host.commands or host.events or host.jobs for host in self.hosts):
+            await anyio.sleep(0.0005)  # A loop that spins keeps the GIL from the threads that make prompts.
 
     async def _read(self, stream, seed):
         self.endings[stream] = await outcome(drain(stream))
