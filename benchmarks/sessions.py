@@ -1,6 +1,7 @@
 """Many chats on few slots, resuming from the disk, and what an idle session costs."""
 
 import gc
+import string
 import tempfile
 import tracemalloc
 from collections.abc import AsyncIterator
@@ -46,6 +47,7 @@ def resume(setup: Setup) -> Contenders:
     """Resuming a session
 
     A newly opened model takes the next turn of a stored 1,000-token session, with its snapshot and without.
+    Each round's message begins differently, so only the history can be reused.
     """
 
     async def take_turn(folder: Path, cache: str, message: str) -> Figures:
@@ -62,7 +64,7 @@ def resume(setup: Setup) -> Contenders:
     async def resuming(cache: str) -> AsyncIterator[Round]:
         with tempfile.TemporaryDirectory() as folder:
             await take_turn(Path(folder), "warm", filler(1000, "resume"))
-            yield lambda number: take_turn(Path(folder), cache.format(number), f"Go on, {number}.")
+            yield lambda number: take_turn(Path(folder), cache.format(number), f"{string.ascii_uppercase[number % 26]}. Go on.")
 
     return {"snapshot": resuming("warm"), "prefill": resuming("cold-{}")}
 

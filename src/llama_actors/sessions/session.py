@@ -301,11 +301,11 @@ class SessionActor(Child[Session]):
             await self._forget_erased(transcript.id, first_turn)
 
     async def _forget_erased(self, identifier: str, first_turn: int) -> None:
-        """The caches may keep only what a prompt of the remaining history would begin with."""
+        """The caches may keep only what the next prompt would begin with, whatever the user says."""
         keep = []
         if identifier == self.transcript.id:
-            with suppress(ValueError, ContextOverflow):  # A template may refuse half a chat.
-                messages = self.transcript.messages(first_turn)
+            with suppress(ValueError, ContextOverflow):
+                messages = [*self.transcript.messages(first_turn), Message("user")]
                 keep = (await self.registry.responder.prompts.chat(messages, self._shaping)).tokens
         await self.registry.forget(identifier, keep, self._engine)
 
