@@ -81,13 +81,8 @@ class Responder:
             await self.router.withdraw(ticket)
             request.rounds.append(reply := round_.finish(ticket))
             failure = ticket.error or self.router.stopped
-            result = (
-                "cancelled"
-                if request.cancelled
-                else type(failure).__name__
-                if failure
-                else reply.finish_reason
-            )
+            outcome = type(failure).__name__ if failure else reply.finish_reason
+            result = "cancelled" if request.cancelled else outcome
             log.info("request ended", **fields, result=result, **asdict(reply.usage))
         await checkpoint_if_cancelled()
         return reply

@@ -152,10 +152,8 @@ class Session:
         Raises:
             ActorStopped: It was deleted before, and its name now belongs to another session, which stays.
         """
-        registry = self._actor.registry
-        if not await registry.delete(self.name, self._actor.transcript.id) and await registry.store.has(
-            self.name
-        ):
+        registry, identifier = self._actor.registry, self._actor.transcript.id
+        if not await registry.delete(self.name, identifier) and await registry.store.has(self.name):
             raise ActorStopped(f"this session was deleted, and {self.name!r} is now the name of another")
 
     def __repr__(self) -> str:
