@@ -64,7 +64,9 @@ def resume(setup: Setup) -> Contenders:
     async def resuming(cache: str) -> AsyncIterator[Round]:
         with tempfile.TemporaryDirectory() as folder:
             await take_turn(Path(folder), "warm", filler(1000, "resume"))
-            yield lambda number: take_turn(Path(folder), cache.format(number), f"{string.ascii_uppercase[number % 26]}. Go on.")
+            yield lambda number: take_turn(
+                Path(folder), cache.format(number), f"{string.ascii_uppercase[number % 26]}. Go on."
+            )
 
     return {"snapshot": resuming("warm"), "prefill": resuming("cold-{}")}
 
