@@ -69,8 +69,8 @@ class Responder:
     async def _decode(self, request: Request, round_: "Round", ticket: Ticket) -> Reply:
         """Generate one round, across crashes and moves. However it ends, it joins `request.rounds`."""
         await checkpoint_if_cancelled()
-        fields = {"request": ticket.number, "session": ticket.session}
-        log.info("request started", **fields, prompt_tokens=len(round_.prompt.tokens))
+        number, session = ticket.number, ticket.session
+        log.info("request started", request=number, session=session, prompt_tokens=len(round_.prompt.tokens))
         try:
             while not round_.ending:
                 self.router.submit(ticket, round_.command(ticket))
@@ -83,7 +83,7 @@ class Responder:
             failure = ticket.error or self.router.stopped
             outcome = type(failure).__name__ if failure else reply.finish_reason
             result = "cancelled" if request.cancelled else outcome
-            log.info("request ended", **fields, result=result, **asdict(reply.usage))
+            log.info("request ended", request=number, session=session, result=result, **asdict(reply.usage))
         await checkpoint_if_cancelled()
         return reply
 

@@ -193,17 +193,17 @@ class Request:
         return self._outcome
 
 
+@dataclass(eq=False, slots=True)
 class Reader:
     """How far the caller has come in a stream."""
 
-    def __init__(self) -> None:
-        self.events: list[Part] = []
-        self.position = 0
-        self.is_waiting = False
-        self.stops_at_cancel = False
-        """Whether a cancel also drops the events that were not read yet."""
-        self.task: object = None
-        """The coroutine of the task that reads. It is followed only for a turn that has tools to run."""
+    events: list[Part] = field(default_factory=list)
+    position: int = 0
+    is_waiting: bool = False
+    stops_at_cancel: bool = False
+    """Whether a cancel also drops the events that were not read yet."""
+    task: object = None
+    """The coroutine of the task that reads. It is followed only for a turn that has tools to run."""
 
     @property
     def is_behind(self) -> bool:

@@ -210,9 +210,10 @@ class Model:
         return f"<Model {self.info.name!r}>"
 
     def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Handler[Reply]:
-        messages, prompts = request_messages(prompt), self._responder.prompts
-        options = self._responder.parse(given)
-        return partial(self._answer, options, lambda added, shaping: prompts.chat(messages + added, shaping))
+        messages, options = request_messages(prompt), self._responder.parse(given)
+        return lambda request: self._answer(
+            options, lambda added, shaping: self._responder.prompts.chat(messages + added, shaping), request
+        )
 
     def _raw(self, prompt: str | Sequence[int], given: Mapping[str, Any]) -> Handler[Reply]:
         options, size = self._responder.parse(given), self.info.vocabulary_size
