@@ -26,7 +26,7 @@ INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR)
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* $(llama_ROOT)/lib*/libllama.*) \
 	$(addprefix vendor/llama.cpp/,llama.cmake bundle.py NOTICE)
 
-.PHONY: demo test test-ray test-installs lint install llama llama-prefix wheel bench soak upgrade clean
+.PHONY: demo test test-ray test-models test-installs lint install llama llama-prefix wheel bench soak upgrade clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,9 @@ test: install
 # Ray looks up outside addresses by itself, so it gets a network that has only loopback.
 test-ray: install
 	unshare --map-root-user --net $(BIN)/python -m tests.support.loopback $(BIN)/pytest -m ray $(ARGS)
+
+test-models: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -m models tests/models $(ARGS)
 
 test-installs: install
 	$(BIN)/pip install --quiet --group release
