@@ -196,7 +196,9 @@ class PrefixCache:
         if not self._limits.rewindable and len(slot.tokens) in claim.boundaries:
             slot.checkpoints[len(slot.tokens)] = self._backend.checkpoint(slot.index)
             if len(slot.checkpoints) > _CHECKPOINTS_PER_SLOT:
-                del slot.checkpoints[sorted(slot.checkpoints)[1]]  # The first is the system prompt's.
+                # The first is the system prompt's. Those that this prompt names are for its next turn.
+                later = sorted(slot.checkpoints)[1:]
+                del slot.checkpoints[min(later, key=lambda at: at in claim.boundaries)]
             self._enforce_ram_budget()
 
     def mark_emptied(self, claim: Claim) -> None:
