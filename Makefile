@@ -26,7 +26,8 @@ INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR)
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* $(llama_ROOT)/lib*/libllama.*) \
 	$(addprefix vendor/llama.cpp/,llama.cmake bundle.py NOTICE)
 
-.PHONY: demo test test-ray test-models test-installs lint install llama llama-prefix wheel bench soak upgrade clean
+.PHONY: demo test test-pythons test-floors test-ray test-models test-installs \
+	lint install llama llama-prefix wheel bench soak upgrade clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -34,6 +35,19 @@ demo: install
 # Threads that spin while they wait would starve the other worker.
 test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# Each has an environment of its own, and all share the compiled llama.cpp.
+PYTHONS ?= python3.11 python3.12 python3.13 python3.14
+
+test-pythons:
+	for python in $(PYTHONS); do \
+		$(MAKE) test PYTHON="$$python" VENV="build/venv-$${python##*/}" || exit; \
+	done
+
+test-floors:
+	mkdir -p build
+	$(PYTHON) -m tools.floors > build/floors.txt
+	PIP_CONSTRAINT="$(CURDIR)/build/floors.txt" $(MAKE) test VENV=build/venv-floors
 
 # Ray looks up outside addresses by itself, so it gets a network that has only loopback.
 test-ray: install
@@ -53,7 +67,6 @@ lint: install
 	$(BIN)/mypy
 
 bench: install
-	$(BIN)/pip install --quiet --group bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Python itself is not built with AddressSanitizer, so its run-time has to be loaded first.
@@ -109,7 +122,7 @@ $(PINNED): | $(BIN)/pip
 
 $(INSTALLED): $(VENV)/ready $(NATIVE_SOURCES) | $(llama_ROOT)
 	PATH="$(abspath $(BIN)):$$PATH" llama_ROOT="$(llama_ROOT)" pip install --quiet --no-build-isolation \
-		-C build-dir=build/$(@F) -C cmake.define.LLAMA_ACTORS_WERROR=$(or $(WERROR),OFF) \
+		-C 'build-dir=build/{cache_tag}-$(@F)' -C cmake.define.LLAMA_ACTORS_WERROR=$(or $(WERROR),OFF) \
 		-C cmake.define.LLAMA_ACTORS_SANITIZE=$(or $(IS_SANITIZED),OFF) --editable .
 	rm -f $(VENV)/installed-*
 	touch $@
