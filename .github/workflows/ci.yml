@@ -18,6 +18,16 @@ env:
 
 jobs:
   check:
+    name: ${{ matrix.command }} on Python ${{ matrix.python }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", command: .ci/run }
+          - { python: "3.11", command: make test-floors }
+          - { python: "3.12", command: make test }
+          - { python: "3.13", command: make test }
+          - { python: "3.14", command: make test }
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
@@ -26,7 +36,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
@@ -42,4 +52,4 @@ jobs:
             'Makefile', '.github/workflows/ci.yml') }}
       - name: Allow the network namespace that Ray's tests run in
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: PATH="$RUNNER_TEMP/bin:$PATH" .ci/run
+      - run: PATH="$RUNNER_TEMP/bin:$PATH" ${{ matrix.command }}
