@@ -15,6 +15,7 @@ import anyio
 import openai
 import pytest
 
+from llama_actors import open_embedder
 from llama_actors.cli.serve import warn_if_open
 from tests.server.serving import HELLO, chat, client_for, collect, metric, posting, status_of
 from tests.support.driving import gather
@@ -73,6 +74,41 @@ async def test_it_names_its_models_and_tells_their_kinds(dense, encoders):
         ).usage.total_tokens == 512
         with pytest.raises(openai.AuthenticationError):
             await stranger.models.list()
+
+
+async def test_pooling_and_prefixes_reach_the_models_that_they_are_meant_for(dense, encoders):
+    embedder, reranker = encoders
+    sources = [dense, f"decoder={dense}", f"common={embedder}", f"own={embedder}", reranker]
+    flags = ["--isolation", "thread", "--text-size", 64, "--pooling", "cls", "--pooling", "decoder=last"]
+    flags += ["--query-prefix", "a=b ", "--query-prefix", "own=", "--document-prefix", "own=bade bade "]
+    async with (
+        running(*sources, *flags) as (_, client),
+        open_embedder(embedder, threads=1, pooling="cls") as reference,
+    ):
+        kinds = [model.kind async for model in client.models.list()]
+        assert kinds == ["generation", "embedding", "embedding", "embedding", "reranking"]
+        for name, input_type, prefix in [
+            ("common", None, ""),
+            ("common", "search_query", "a=b "),
+            ("own", "query", ""),
+            ("own", "passage", "bade bade "),
+        ]:
+            extra = {"input_type": input_type}
+            (item,) = (await client.embeddings.create(model=name, input="bade", extra_body=extra)).data
+            assert item.embedding == pytest.approx(await reference.embed(f"{prefix}bade"), abs=1e-4)
+        ranking = await client.post("/rerank", body={"query": "bade", "documents": ["bade"]}, cast_to=object)
+        assert ranking["usage"]["total_tokens"] == 5  # Two words and three marks, with no prefix.
+
+
+async def test_pooling_makes_an_embedder_of_a_lone_model(dense):
+    async with running(dense, "--pooling", "last", "--isolation", "thread") as (_, client):
+        assert [model.kind async for model in client.models.list()] == ["embedding"]
+
+
+def test_a_wrong_pooling_is_one_line_before_any_model_is_sought():
+    arguments = ["a=/no/such.gguf", "b=/no/such.gguf", "--pooling", "typo=mean"]
+    result = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n"), "pooling" in result.stderr) == (1, 1, True)
 
 
 async def test_a_stream_outlives_its_worker_and_sigterm_lets_it_finish(dense):

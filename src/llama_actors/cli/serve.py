@@ -4,11 +4,11 @@ import ipaddress
 import logging
 import re
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import anyio
 from typer import Argument, Context, Option
@@ -25,9 +25,12 @@ from llama_actors import (
 )
 from llama_actors.cli import options
 from llama_actors.cli.terminal import complain, progress_bars
+from llama_actors.embeddings.options import is_reranker, parse_embedder_options
 from llama_actors.hosting.files import find_files
 from llama_actors.llama.weights import only_embeds
 from llama_actors.model.options import parse_model_options
+
+_Options: TypeAlias = dict[str, Any]
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 _NAMED = re.compile(r"(?P<name>\w[\w.:/-]*)=(?P<source>.+)")
@@ -41,6 +44,7 @@ def _section(title: str) -> Callable[[str], Any]:
 _any = _section("All models")
 _chat = _section("Models that generate")
 _pool = _section("Models that embed or rerank")
+_card = _section("From an embedder's card: VALUE for all that embed, or NAME=VALUE for one")
 
 
 def serve(
@@ -92,6 +96,9 @@ def serve(
     workers: Annotated[int | None, _pool("Batches computed at once.")] = None,
     text_size: Annotated[int | None, _pool("Most tokens in one text.")] = None,
     truncate: Annotated[bool, _pool("Cut texts that are too long, instead of refusing them.")] = False,
+    pooling: Annotated[list[str] | None, _card("mean, cls, last or rank. The default is the file's.")] = None,
+    query_prefix: Annotated[list[str] | None, _card("Goes before each query.")] = None,
+    document_prefix: Annotated[list[str] | None, _card("Goes before every other text.")] = None,
 ) -> None:
     """Serve models through OpenAI's HTTP API."""
     if not all(map(find_spec, _EXTRA)):
@@ -108,7 +115,11 @@ def serve(
         "chat_template": chat_template_file and chat_template_file.read_text("utf-8-sig"),
         "adapters": adapter,
     }
+    cards = _cards(sources, pooling=pooling, query_prefix=query_prefix, document_prefix=document_prefix)
     for_pools = options.flags_among(context, EmbedderOptions) | {
+        "pooling": None,
+        "query_prefix": None,
+        "document_prefix": None,
         "context_size": text_size,
         "batch_size": None,
         "overflow": "truncate" if truncate else "raise",
@@ -120,7 +131,7 @@ def serve(
     async def models_open() -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             for name, source in sources.items():
-                opened[name] = await _open(stack, source, for_models, for_pools)
+                opened[name] = await _open(stack, source, for_models, for_pools, cards[name], cards[None])
             yield
 
     def announce() -> None:
@@ -143,15 +154,21 @@ def warn_if_open(address: str, api_key: str | None) -> None:
 
 
 async def _open(
-    stack: AsyncExitStack, source: str, for_models: Mapping[str, Any], for_pools: Mapping[str, Any]
+    stack: AsyncExitStack,
+    source: str,
+    for_models: _Options,
+    for_pools: _Options,
+    own_card: _Options,
+    common_card: _Options,
 ) -> Model | Embedder:
     hosting = parse_model_options(source, for_models).hosting  # A wrong flag shows before any download.
     with progress_bars() as show:
         files = await find_files(hosting, show)
         found: dict[str, Any] = {"quantization": None, "progress": show}
-        if only_embeds(files.metadata):
-            return await stack.enter_async_context(open_embedder(files.path, **{**for_pools, **found}))
-        return await stack.enter_async_context(open_model(files.path, **{**for_models, **found}))
+        if not (own_card or only_embeds(files.metadata)):
+            return await stack.enter_async_context(open_model(files.path, **for_models | found))
+        card = own_card if is_reranker(files) else common_card | own_card
+        return await stack.enter_async_context(open_embedder(files.path, **for_pools | card | found))
 
 
 def _by_name(arguments: list[str]) -> dict[str, str]:
@@ -168,6 +185,23 @@ def _by_name(arguments: list[str]) -> dict[str, str]:
             raise ValueError(f"two models are called {name}; name them as NAME=MODEL")
         sources[name] = source
     return sources
+
+
+def _cards(names: Collection[str], **flags: list[str] | None) -> dict[str | None, _Options]:
+    """The options that were given for each model by its name, and under `None` those for all that embed.
+
+    A lone model needs no name, so `--pooling` makes an embedder of it even if it could generate.
+    """
+    cards: dict[str | None, _Options] = {name: {} for name in (*names, None)}
+    unnamed = next(iter(names)) if len(names) == 1 else None
+    for option, values in flags.items():
+        for value in values or ():
+            name, equals, rest = value.partition("=")
+            owner, setting = (name, rest) if equals and name in names else (unnamed, value)
+            cards[owner][option] = setting
+    for card in cards.values():
+        parse_embedder_options(next(iter(names)), card)  # A wrong value shows before any download.
+    return cards
 
 
 def _speculation(choice: str, draft_tokens: int | None, head: Path | None) -> object:

@@ -117,12 +117,24 @@ def divide_threads(threads: int, workers: int) -> tuple[int, ...]:
     return tuple(max(each + (worker < spare), 1) for worker in range(workers))
 
 
+def is_reranker(files: ModelFiles) -> bool:
+    """Older conversions of cross-encoders name no pooling."""
+    return _named_pooling(files) in (None, "rank") and _has_classifier(files)
+
+
+def _named_pooling(files: ModelFiles) -> Pooling | None:
+    return _POOLINGS.get(files.metadata.get(f"{files.architecture}.pooling_type", ""))
+
+
+def _has_classifier(files: ModelFiles) -> bool:
+    return any(name.startswith("cls.") for name in tensor_names(files.weights.parts))
+
+
 def _pooling(chosen: Pooling | None, files: ModelFiles) -> Pooling:
-    pooling = chosen or _POOLINGS.get(files.metadata.get(f"{files.architecture}.pooling_type", ""))
+    pooling = chosen or _named_pooling(files)
     if pooling not in (None, "rank"):
         return pooling
-    # Older conversions of cross-encoders name no pooling.
-    if any(name.startswith("cls.") for name in tensor_names(files.weights.parts)):
+    if _has_classifier(files):
         return "rank"
     if pooling:
         raise LoadError(f"{files.path} has no classifier, so it cannot rank; open a cross-encoder")

@@ -334,7 +334,13 @@ class EmbeddingBody(Struct):
     input: str | Annotated[list[Any], _TEXT_COUNT]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Any = None
+    input_type: Literal["query", "search_query", "document", "search_document", "passage"] | None = None
+    """OpenAI has no such field. These are the words that Voyage, Cohere and NVIDIA use."""
     user: Any = None
+
+    @property
+    def kind(self) -> Literal["document", "query"] | None:
+        return self.input_type and ("query" if self.input_type.endswith("query") else "document")
 
     def __post_init__(self) -> None:
         if isinstance(self.input, list) and isinstance(self.input[0], int | list):

@@ -14,7 +14,7 @@ async def embed(given: Json, pool: Embedder) -> Json:
     body = read_body(given, EmbeddingBody)
     texts = [body.input] if isinstance(body.input, str) else body.input
     with blaming("dimensions"):  # A stream checks its options at once, and its texts as it reads them.
-        stream = pool.stream(texts, dimensions=body.dimensions)
+        stream = pool.stream(texts, kind=body.kind, dimensions=body.dimensions)
     data: list[Json] = []
     tokens = 0
     with blaming("input"):
