@@ -7,17 +7,8 @@ import jsonschema
 import pytest
 
 from llama_actors.constraints.constraint import check, compose, json_grammar
-from llama_actors.errors import InvalidConstraint, InvalidOutput
-from tests.typed.walks import parse_constraint
-
-
-def admits(text, **options):
-    constraint = parse_constraint(options)
-    try:
-        constraint.parse(text)
-    except InvalidOutput:
-        return False
-    return True
+from llama_actors.errors import InvalidConstraint
+from tests.typed.walks import admits, parse_constraint
 
 
 def nested(depth):
@@ -79,7 +70,7 @@ def test_a_schema_is_cached_by_its_content():
     ("schema", "named"),
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"properties": {"a": {"not": {}}}}, "'not' at #/properties/a"),
+        ({"properties": {"a": {"not": {"const": 1}}}}, "'not' at #/properties/a"),
         ({"$schema": "http://json-schema.org/draft-04/schema#", "if": {}}, "'if'"),
         ({"x-guidance": {"lenient": True}}, "x-guidance"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
@@ -151,8 +142,20 @@ def test_a_schema_just_within_the_limits_works(schema):
             '{"not": {"$ref": "x"}}',
             '{"not": 1}',
         ),
-        ({"$ref": "#/definitions/a~1b", "definitions": {"a/b": {"const": 1}, "c": {"not": {}}}}, "1", "2"),
+        ({"$ref": "#/definitions/a~1b", "definitions": {"a/b": {"const": 1}, "c": {"if": {}}}}, "1", "2"),
         (True, "[null]", "[null"),
+        ({"type": "string", "nullable": True}, "null", "1"),
+        ({"type": "string", "nullable": False}, '""', "null"),
+        ({"type": ["string", "integer"], "format": "date", "nullable": True}, "null", '"a"'),
+        ({"type": "string", "enum": ["a"], "nullable": True}, "null", '"b"'),
+        (
+            {"items": {"$ref": "#/$defs/a", "nullable": True}, "$defs": {"a": {"const": 1}}},
+            "[1, null]",
+            "[2]",
+        ),
+        ({"properties": {"nullable": {"const": 1}}}, '{"nullable": 1}', '{"nullable": null}'),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, '""', "1"),
+        ({"propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}}, '{"a": 1}', '{"a": 2}'),
     ],
 )
 def test_schemas_are_enforced_at_their_edges(schema, good, bad):
@@ -218,7 +221,7 @@ def test_gbnf_and_lark_mean_what_they_say(grammar, good, bad):
         (r'root ::= "\q"', "escape"),
         ('start: ("a"', "Expected"),
         ('start: %json {"x-guidance": {"lenient": true}}', "x-guidance"),
-        ('start: %lark {\nstart: %json {"not": {}}\n}', "'not'"),
+        ('start: %lark {\nstart: %json {"not": {"const": 1}}\n}', "'not'"),
         ('%llguidance {"allow_invalid_utf8": true}\nstart: "a"', "%llguidance"),
         ("start: a\na[max_tokens=2]: /a+/", "max_tokens"),
         ("start: @answer", "@answer"),

@@ -6,12 +6,22 @@ import numpy as np
 
 from llama_actors.constraints.constraint import ConstraintOptions
 from llama_actors.engine.grammar import GrammarCompiler
+from llama_actors.errors import InvalidOutput
 from llama_actors.llama.weights import load_vocabulary
 
 
 def parse_constraint(options):
     build = ConstraintOptions(**options).builder()
     return build and build()
+
+
+def admits(text, **options):
+    constraint = parse_constraint(options)
+    try:
+        constraint.parse(text)
+    except InvalidOutput:
+        return False
+    return True
 
 
 def allowed(mask):

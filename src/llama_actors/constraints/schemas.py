@@ -100,7 +100,7 @@ def _key(key: object) -> str:
 
 
 def strict_schema(schema: object) -> dict[str, Any]:
-    return _Rewriter(plain_copy(schema)).document()
+    return _Strict(plain_copy(schema)).document() | {"x-guidance": _OPTIONS}
 
 
 def follow_pointer(pointer: str, root: Any) -> list[Any]:
@@ -128,7 +128,9 @@ def mapping_schema(key: dict[str, Any], value: dict[str, Any]) -> dict[str, Any]
     return {"type": "object", **keys, "additionalProperties": False}
 
 
-class _Rewriter:
+class Rewriter:
+    """Copies the keywords that constrain, and gathers whatever they refer to under `$defs`."""
+
     def __init__(self, root: Any) -> None:
         self._root = root
         self._names: dict[str, str] = {}
@@ -149,39 +151,51 @@ class _Rewriter:
             pointer = self._pending.pop()
             target, rebased = self._find(pointer)
             definitions[self._names[pointer]] = self._rewrite(target, pointer, 1, rebased=rebased)
-        return {**root, "$defs": definitions, "x-guidance": _OPTIONS}
+        if isinstance(root, bool):
+            root = {} if root else {"anyOf": []}
+        return {**root, "$defs": definitions}
 
-    def _rewrite(self, schema: Any, where: str, depth: int, *, rebased: bool) -> dict[str, Any]:
+    def refused(self, error: InvalidConstraint) -> None:
+        """Hears of each keyword that cannot be enforced. If this returns, the keyword is left out."""
+        raise error
+
+    def finished(self, result: dict[str, Any], original: dict[str, Any]) -> dict[str, Any]:
+        """Has the last word on each subschema, once those inside it have been rewritten."""
+        return result
+
+    def _rewrite(self, schema: Any, where: str, depth: int, *, rebased: bool) -> dict[str, Any] | bool:
         if isinstance(schema, bool):
-            return {} if schema else {"anyOf": []}
+            return schema
         if not isinstance(schema, dict):
-            raise InvalidConstraint(f"the schema at {where} must be an object or a boolean")
+            self.refused(InvalidConstraint(f"the schema at {where} must be an object or a boolean"))
+            return {}
         rebased = rebased or self._has_own_base(schema)
 
-        def inner(child: Any, step: str) -> dict[str, Any]:
+        def inner(child: Any, step: str) -> dict[str, Any] | bool:
             return self._rewrite(child, f"{where}/{step}", depth + 1, rebased=rebased)
 
+        schema = modernized(schema)
         result: dict[str, Any] = {}
-        for keyword, value in _modernized(schema).items():
-            if keyword not in _ENFORCED:
-                _check_annotation(keyword, value, where)
-            elif keyword == "$ref":
-                self._deepest_reference = max(self._deepest_reference, depth)
-                result[keyword] = self._refer(value, where, rebased=rebased)
-            elif keyword in _ONE_SCHEMA:
-                result[keyword] = inner(value, keyword)
-            elif keyword in _SCHEMA_LISTS:
-                items = enumerate(_expect(list, keyword, value, where))
-                result[keyword] = [inner(item, f"{keyword}/{index}") for index, item in items]
-            elif keyword in _SCHEMA_MAPS:
-                named = _expect(dict, keyword, value, where).items()
-                result[keyword] = {name: inner(item, f"{keyword}/{name}") for name, item in named}
-            else:
-                result[keyword] = _enforceable(keyword, value, schema, where)
-        if "format" in result:
-            result.setdefault("allOf", []).append(_FORMATS[result.pop("format")])
-        # llguidance reads the keywords on each side of a combiner apart, though some depend on others.
-        return dict(sorted(result.items(), key=lambda item: item[0] in _COMBINERS))
+        for keyword, value in schema.items():
+            try:
+                if keyword not in _ENFORCED:
+                    _check_annotation(keyword, value, where)
+                elif keyword == "$ref":
+                    self._deepest_reference = max(self._deepest_reference, depth)
+                    result[keyword] = self._refer(value, where, rebased=rebased)
+                elif keyword in _ONE_SCHEMA:
+                    result[keyword] = inner(value, keyword)
+                elif keyword in _SCHEMA_LISTS:
+                    items = enumerate(_expect(list, keyword, value, where))
+                    result[keyword] = [inner(item, f"{keyword}/{index}") for index, item in items]
+                elif keyword in _SCHEMA_MAPS:
+                    named = _expect(dict, keyword, value, where).items()
+                    result[keyword] = {name: inner(item, f"{keyword}/{name}") for name, item in named}
+                else:
+                    result[keyword] = _enforceable(keyword, value, schema, where)
+            except InvalidConstraint as error:
+                self.refused(error)
+        return self.finished(result, schema)
 
     def _refer(self, reference: Any, where: str, *, rebased: bool) -> str:
         base, _, fragment = _expect(str, "$ref", reference, where).partition("#")
@@ -192,6 +206,7 @@ class _Rewriter:
             raise _refusal("$ref", where, f"it is inside a subschema with its own {self._id_keyword!r}")
         pointer = f"#{unquote(fragment)}"
         if pointer not in self._names:
+            self._find(pointer)
             self._names[pointer] = str(len(self._names))
             self._pending.append(pointer)
         return f"#/$defs/{self._names[pointer]}"
@@ -208,12 +223,30 @@ class _Rewriter:
         return isinstance(name, str) and name[:1] not in ("", "#")
 
 
-def _modernized(schema: dict[str, Any]) -> dict[str, Any]:
-    """Older drafts wrote a tuple with a list of `items`."""
+class _Strict(Rewriter):
+    def finished(self, result: dict[str, Any], original: dict[str, Any]) -> dict[str, Any]:
+        if "format" in result:
+            result.setdefault("allOf", []).append(_FORMATS[result.pop("format")])
+        # llguidance reads the keywords on each side of a combiner apart, though some depend on others.
+        return dict(sorted(result.items(), key=lambda item: item[0] in _COMBINERS))
+
+
+def modernized(schema: dict[str, Any]) -> dict[str, Any]:
+    """One level of a schema, with the idioms of older drafts, OpenAPI and zod put in plainer keywords."""
     modern = dict(schema)
     rest = modern.pop("additionalItems", True)
     if isinstance(modern.get("items"), list) and "prefixItems" not in modern:
         modern["prefixItems"], modern["items"] = modern["items"], rest
+    if modern.get("propertyNames") in ({}, {"type": "string"}):
+        del modern["propertyNames"]
+    if modern.get("not") == {}:
+        del modern["not"]
+        modern["anyOf"] = []
+    if modern.pop("nullable", False) is True:
+        if not _COMBINERS.isdisjoint(modern):
+            return {"anyOf": [modern, {"type": "null"}]}
+        if types := modern.get("type"):
+            modern["type"] = [*types, "null"] if isinstance(types, list) else [types, "null"]
     return modern
 
 
