@@ -1,6 +1,6 @@
 import pytest
 
-from llama_actors.engine.protocol import Cancel
+from llama_actors.engine.protocol import CacheAbilities, Cancel
 from llama_actors.engine.scheduler import MOST_OVERTAKES
 from tests.support.bench import Bench
 
@@ -92,7 +92,7 @@ def test_a_step_is_interrupted_only_when_it_holds_nothing_but_cancelled_prefill(
     def cancel_inside_the_step(name):
         bench.engine.notice_cancel(0)
 
-    bench = Bench(rewindable=rewindable, script={"fault": cancel_inside_the_step})
+    bench = Bench(cache=CacheAbilities(rewinds=rewindable), script={"fault": cancel_inside_the_step})
     bench.submit(0, prompt(0, 500))
     if bystander:
         bench.submit(1, prompt(1, 5))
@@ -113,7 +113,7 @@ def test_under_pressure_the_least_urgent_request_pauses_and_nothing_is_computed_
 @pytest.mark.parametrize("rewindable", [True, False])
 @pytest.mark.parametrize("common", [300, 4 * 64 + 20])
 def test_requests_that_arrive_together_compute_their_common_prefix_once(rewindable, common):
-    bench = Bench(slots=4, rewindable=rewindable, ram_cache_bytes=10**6)
+    bench = Bench(slots=4, cache=CacheAbilities(rewinds=rewindable), ram_cache_bytes=10**6)
     for request in range(8):
         bench.submit(request, prompt(99, common) + prompt(request, 10), max_tokens=1)
     bench.finish()

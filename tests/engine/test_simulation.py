@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from llama_actors.engine.protocol import Cancel, Forget
+from llama_actors.engine.protocol import CacheAbilities, Cancel, Forget
 from tests.support.bench import Bench
 from tests.support.scripted import END, next_token, piece
 
@@ -22,8 +22,10 @@ class Simulation:
             "cache_size": rng.choice([200, 330, 2000]),
             "batch_size": rng.choice([24, 64]),
             "ram_cache_bytes": rng.choice([0, 1500, 10**6]),
-            "rewindable": drafter != "mtp" and rng.random() < 0.6,
-            "pads_drafts": rng.random() < 0.5,
+            "cache": CacheAbilities(
+                rewinds=drafter != "mtp" and rng.random() < 0.6,
+                memory="recurrent" if rng.random() < 0.5 else "attention",
+            ),
             "drafter": drafter,
             "draft_tokens": 3 if drafter else 0,
         }

@@ -88,7 +88,7 @@ class ScriptedBackend:
         self._last_run = []
 
     def rewind(self, slot, length, checkpoint):
-        if length and not self.limits.rewindable:
+        if length and not self.limits.cache.rewinds:
             assert pickle.loads(checkpoint) == self.tokens[slot][:length]
         self._cut(slot, length)
 
@@ -99,7 +99,7 @@ class ScriptedBackend:
         self.tokens[target], self.cells[target] = self.tokens[source].copy(), self.cells[source].copy()
 
     def deduplicate(self, source, target, length):
-        assert self.limits.rewindable
+        assert self.limits.cache.rewinds
         assert self.tokens[source][:length] == self.tokens[target][:length]
         self.cells[target][:length] = self.cells[source][:length]
 

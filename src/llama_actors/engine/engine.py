@@ -109,7 +109,7 @@ class Engine:
             self.report(outputs=outputs, prefilled_tokens=prefilled)
         elif outcome == "full":
             self.report(paused=self._scheduler.handle_full_cache())
-        elif not self._backend.limits.rewindable:
+        elif not self._backend.limits.cache.rewinds:
             for part in step.parts:
                 self._cache.mark_emptied(part.job)
         return True
@@ -127,7 +127,7 @@ class Engine:
 
     def _run(self, step: Step) -> tuple[Outcome, list[list[Sample]]]:
         # Only plain attention survives an interrupted decode.
-        interruptible = self._backend.limits.rewindable and not step.streams
+        interruptible = self._backend.limits.cache.rewinds and not step.streams
         with self._interrupt_lock:
             self._interruptible = {part.job.request.request for part in step.chunks if interruptible}
             self._update_interrupt()

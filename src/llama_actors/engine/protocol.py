@@ -5,6 +5,7 @@ A host holds the weights and any number of numbered engines. It answers each `Su
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
@@ -65,6 +66,25 @@ class ContextSettings(Struct, frozen=True, kw_only=True):
         return tuple(path for path, _ in self.adapters)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheAbilities:
+    """What a model keeps of the tokens that it has read, and what is safe to do with that.
+
+    Each ability only saves work. A model that lacks one gives the same replies, by a slower way.
+    """
+
+    memory: Literal["attention", "sliding_window", "recurrent"] = "attention"
+    """Hybrids of attention and recurrent layers count as recurrent."""
+    rewinds: bool = True
+    """Whether a sequence can be cut back to any token. If not, it goes back only to a checkpoint."""
+    shares: bool = True
+    """Whether sequences hold a common prefix once. If not, each has a copy, which counts in `cache_size`."""
+    batches: bool = True
+    """Whether sequences are decoded together. If not, a step decodes them one after another."""
+    takes_drafts_back: bool = True
+    """If not, there is no speculation."""
+
+
 class Limits(Struct, frozen=True):
     """What an open context turned out to be."""
 
@@ -76,16 +96,20 @@ class Limits(Struct, frozen=True):
     ram_cache_bytes: int = 0
     bytes_per_token: int = 0
     on_cpu: bool = True
-    rewindable: bool = True
-    """Whether a sequence can be cut anywhere. If not, it goes back only to a checkpoint."""
+    cache: CacheAbilities = CacheAbilities()
     drafter: Literal["mtp", "prompt_lookup"] | None = None
     draft_tokens: int = 0
-    pads_drafts: bool = False
-    """Whether every stream that drafts in a step takes as many rows as the one that drafts most."""
     fingerprint: str = ""
     """Equal only for contexts that can use each other's saved state."""
     parameters: int = 0
     weights_bytes: int = 0
+    gpu_layers: int = 0
+    cpu_moe: int = 0
+
+    @property
+    def pads_drafts(self) -> bool:
+        """Whether every stream that drafts in a step takes as many rows as the one that drafts most."""
+        return self.cache.memory == "recurrent"
 
 
 class Sampling(Struct, frozen=True, array_like=True):

@@ -14,6 +14,7 @@ from llama_actors.engine.backend import StateLost
 from llama_actors.engine.grammar import GrammarCompiler
 from llama_actors.engine.host import ModelHost
 from llama_actors.engine.protocol import (
+    CacheAbilities,
     Command,
     ContextSettings,
     Event,
@@ -177,10 +178,16 @@ class LlamaWeights:
             threads=parameters.threads,
             ram_cache_bytes=ram_cache_bytes,
             on_cpu=self.settings.gpu_layers == 0 or not gpus,
-            rewindable=context.rewindable,
+            cache=CacheAbilities(
+                memory="recurrent"
+                if context.recurrent
+                else "sliding_window"
+                if model.sliding_window
+                else "attention",
+                rewinds=context.rewindable,
+            ),
             drafter=("mtp" if head else "prompt_lookup") if context.max_drafts else None,
             draft_tokens=context.max_drafts,
-            pads_drafts=context.recurrent,
             fingerprint=self._fingerprint(context, settings),
             parameters=model.parameters,
             weights_bytes=model.size_bytes,

@@ -185,7 +185,7 @@ class PrefixCache:
 
     def next_stop(self, claim: Claim) -> int:
         """Where a chunk of the claim's tokens has to end, either for a checkpoint or because they end."""
-        stops = () if self._limits.rewindable else claim.boundaries
+        stops = () if self._limits.cache.rewinds else claim.boundaries
         return min([len(claim.tokens), *(at for at in stops if at > claim.computed)])
 
     def extend(self, claim: Claim, count: int) -> None:
@@ -193,7 +193,7 @@ class PrefixCache:
         slot = claim.slot
         assert slot
         self._slots.extend(slot, claim.tokens[len(slot.tokens) : len(slot.tokens) + count])
-        if not self._limits.rewindable and len(slot.tokens) in claim.boundaries:
+        if not self._limits.cache.rewinds and len(slot.tokens) in claim.boundaries:
             slot.checkpoints[len(slot.tokens)] = self._backend.checkpoint(slot.index)
             if len(slot.checkpoints) > _CHECKPOINTS_PER_SLOT:
                 # The first is the system prompt's. Those that this prompt names are for its next turn.
@@ -257,7 +257,7 @@ class PrefixCache:
         # The claim's own slot wins a tie. A snapshot has to be worth restoring, and has to fit whole.
         in_slots.sort(key=lambda slot: (slot.busy, slot.owner != claim.owner))
         for prefix in [*in_slots, *saved]:
-            gain = prefix.usable(claim.tokens, rewindable=self._limits.rewindable) - best_length
+            gain = prefix.usable(claim.tokens, rewindable=self._limits.cache.rewinds) - best_length
             size = 0 if isinstance(prefix, Slot) else len(prefix.tokens)
             cost = 0 if isinstance(best, Snapshot | SnapshotFile) else size // advantage
             if gain > cost and size <= room:
@@ -266,7 +266,7 @@ class PrefixCache:
 
     def _learn_boundary(self, claim: Claim, length: int) -> None:
         """Plan a checkpoint where this prompt parts from a cached one, since later ones may part there."""
-        if not self._limits.rewindable:
+        if not self._limits.cache.rewinds:
             others = [*self._slots.all, *self._ram.near(claim.scope, claim.tokens)]
             common = max(
                 (common_length(other.tokens, claim.tokens) for other in others if other.scope == claim.scope),
@@ -303,7 +303,7 @@ class PrefixCache:
             if length == len(source.tokens) and not source.owner:  # The slot now holds all of it.
                 self._ram.discard(source)
         self._rewind(slot, length)
-        if isinstance(source, Snapshot) and self._limits.rewindable:
+        if isinstance(source, Snapshot) and self._limits.cache.rewinds:
             self._deduplicate(slot, source.scope)
 
     def _deduplicate(self, slot: Slot, scope: str) -> None:
@@ -322,7 +322,7 @@ class PrefixCache:
 
     def _cut_back(self, slot: Slot, keep: Tokens) -> None:
         try:
-            self._rewind(slot, slot.nearest_cut(common_length(slot.tokens, keep), self._limits.rewindable))
+            self._rewind(slot, slot.nearest_cut(common_length(slot.tokens, keep), self._limits.cache.rewinds))
         except StateLost as error:
             self._lose(slot, error)
 
