@@ -76,7 +76,7 @@ class _Loose(_Whole):
 
     def _kept(self, schema: dict[str, Any]) -> dict[str, Any]:
         # Subschemas have had their turn, so a trial needs only their names.
-        names = {
+        names: dict[str, Any] = {
             keyword: {name: {} for name in schema[keyword]}
             for keyword in ("properties", "patternProperties")
             if keyword in schema
