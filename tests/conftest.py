@@ -1,6 +1,7 @@
 import signal
 
 import pytest
+import structlog
 from hypothesis import HealthCheck, settings
 
 from llama_actors.sources import resolve
@@ -19,6 +20,15 @@ def _ctrl_c_works():
     """A shell's background job ignores SIGINT, and so would every program that a test starts."""
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_it_was():
+    """`capture_logs` leaves structlog configured, and then every later test's events would be printed."""
+    was_configured = structlog.is_configured()
+    yield
+    if not was_configured:
+        structlog.reset_defaults()
 
 
 @pytest.fixture(scope="module", params=["asyncio", "trio"])

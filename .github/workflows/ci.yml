@@ -52,4 +52,6 @@ jobs:
             'Makefile', '.github/workflows/ci.yml') }}
       - name: Allow the network namespace that Ray's tests run in
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: PATH="$RUNNER_TEMP/bin:$PATH" ${{ matrix.command }}
+      - run: PATH="$RUNNER_TEMP/bin:$PATH" sh -c "$COMMAND"
+        env:
+          COMMAND: ${{ matrix.command }}
