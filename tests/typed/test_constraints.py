@@ -246,3 +246,42 @@ def test_an_outer_grammar_offers_its_parts_by_name(walker):
     assert texts == {'<think></think>{"a": 1}', '<think></think>{"b": 2}'}
     with pytest.raises(InvalidConstraint, match="absent"):
         check(compose("start: @absent"))
+
+
+def tagged(*tags, required=("kind",), **keywords):
+    branches = [
+        {"properties": {"kind": {"const": tag}}, "required": list(required)} | keywords for tag in tags
+    ]
+    return {
+        "oneOf": [{"$ref": f"#/$defs/{at}"} for at in range(len(tags))],
+        "$defs": dict(zip("012", branches, strict=False)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (tagged(1, 2, type="object"), '{"kind": 2}', '{"kind": 3}'),
+        (tagged(1, True) | {"type": "object"}, '{"kind": true}', "1"),
+        ({"oneOf": [{"const": 1, "title": "Low"}, {"enum": [2, 3.5]}]}, "3.5", "4"),
+    ],
+)
+def test_a_one_of_may_be_told_apart_by_numbers(schema, good, bad):
+    assert admits(good, json_schema=schema)
+    assert not admits(bad, json_schema=schema)
+
+
+@pytest.mark.parametrize(
+    "schema", [tagged(1, 1.0, type="object"), tagged(1, 2), tagged(1, 2, required=(), type="object")]
+)
+def test_a_one_of_whose_branches_may_overlap_is_still_refused(schema):
+    with pytest.raises(InvalidConstraint, match="oneOf"):
+        parse_constraint({"json_schema": schema})
+
+
+def test_as_many_optional_properties_as_the_limit_allows_can_be_followed(walker):
+    properties = {f"p{number}": {"type": "integer"} for number in range(1000)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    assert admits('{"p3": 1, "p999": 2}', json_schema=schema)
+    for text in walker.outputs(count=3, json_schema=schema):
+        jsonschema.validate(json.loads(text), schema)

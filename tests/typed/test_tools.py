@@ -286,3 +286,24 @@ async def test_an_annotation_that_cannot_be_hashed_is_no_obstacle():
 
     [result] = await parse_tools([double]).run([ToolCall("double", arguments={"number": 2})])
     assert result.content == "4"
+
+
+async def test_a_pydantic_field_as_a_default_gives_its_default_its_limits_and_its_description():
+    def f(
+        name: str = pydantic.Field(description="Whose."),
+        count: int = pydantic.Field(3, gt=0),
+        tags: list[str] = pydantic.Field(default_factory=list),  # noqa: B008
+        label: str = pydantic.Field("a", alias="class"),
+    ):
+        tags.append(name)
+        return [count, tags, label]
+
+    toolbox = parse_tools([f])
+    schema = toolbox.schemas[0]["function"]["parameters"]
+    assert schema["required"] == ["name"]
+    assert schema["properties"]["name"] == {"type": "string", "description": "Whose."}
+    assert schema["properties"]["count"] == {"type": "integer", "default": 3, "exclusiveMinimum": 0}
+    given = [{"name": "x"}, {"name": "y", "count": 5, "class": "b"}, {"name": "z", "count": 0}, {}]
+    first, second, *refused = await toolbox.run([ToolCall("f", arguments=each) for each in given])
+    assert (first.content, second.content) == ('[3, ["x"], "a"]', '[5, ["y"], "b"]')
+    assert all(result.content.startswith("Error: invalid arguments") for result in refused)

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from llama_actors.errors import InvalidConstraint, InvalidOutput
-from tests.typed.walks import parse_constraint
+from tests.typed.walks import admits, parse_constraint
 
 
 class Colour(enum.Enum):
@@ -124,3 +124,21 @@ def test_output_that_is_cut_short_or_fails_the_types_own_check_is_invalid():
 def test_a_type_with_no_json_form_is_refused(kind):
     with pytest.raises(InvalidConstraint, match="cannot be written as JSON"):
         parse_constraint({"type": kind})
+
+
+@pytest.mark.parametrize(
+    ("limits", "good", "bad"),
+    [
+        ({}, '"1.50"', '"a"'),
+        ({"gt": 0}, "0.001", "0"),
+        ({"max_digits": 5, "decimal_places": 2, "ge": 0}, "123.45", "1.234"),
+        ({"max_digits": 3}, "1.25", "12.34"),
+        ({"decimal_places": 1}, "1000.5", "0.25"),
+    ],
+    ids=str,
+)
+def test_a_pydantic_decimal_is_always_valid(walker, limits, good, bad):
+    kind = Annotated[decimal.Decimal, pydantic.Field(**limits)]
+    assert admits(good, type=kind)
+    assert not admits(bad, type=kind)
+    assert all(admits(text, type=kind) for text in walker.outputs(type=kind))

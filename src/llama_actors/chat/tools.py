@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from functools import partial
 from inspect import Parameter
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any, TypeAlias, get_type_hints
+from typing import Annotated, Any, TypeAlias, get_type_hints
 
 import msgspec
 from anyio.lowlevel import checkpoint
@@ -72,8 +73,8 @@ class Function:
             message = f"the tool {self.name!r} returned what cannot be written as JSON: {error}"
             raise TypeError(message) from None
 
-    def _argument(self, parameter: Parameter, namespace: dict[str, Any]) -> tuple[str, Any, bool]:
-        """Its name, its type, and whether it is required."""
+    def _argument(self, parameter: Parameter, namespace: dict[str, Any]) -> tuple[str, Any, Any]:
+        """Its name, its type, and whether it is required, or else its `pydantic.Field`."""
         if parameter.kind is Parameter.VAR_POSITIONAL:
             raise TypeError(
                 f"the tool {self.name!r} takes *{parameter.name}, and a model can only name its arguments"
@@ -86,6 +87,8 @@ class Function:
         except NameError as error:
             message = f"the type of {parameter.name!r} in the tool {self.name!r} is unknown: {error}"
             raise TypeError(message) from None
+        if _is_pydantic_field(parameter.default):  # pydantic then applies its limits and gives its default.
+            return parameter.name, kind, parameter.default
         return parameter.name, kind, parameter.default is Parameter.empty
 
     def _describe(self, docstring: str) -> dict[str, Any]:
@@ -96,13 +99,14 @@ class Function:
             argument.pop("title", None)
             if name in notes:
                 argument.setdefault("description", notes[name])
-            if (default := self._parameters[name].default) is not Parameter.empty:
+            default = self._parameters[name].default if name in self._parameters else Parameter.empty
+            if default is not Parameter.empty and not _is_pydantic_field(default):
                 with suppress(TypeError):
                     argument["default"] = msgspec.json.decode(_as_json(default))
         return {"name": self.name, "description": summary, "parameters": schema}
 
     def _bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
-        if unknown := arguments.keys() - self._parameters.keys():
+        if unknown := arguments.keys() - self._shape.schema["properties"].keys():
             raise ToolError(f"invalid arguments: there is no argument called {min(unknown)!r}")
         try:
             given = vars(self._shape.decode(msgspec.json.encode(arguments)))
@@ -236,6 +240,11 @@ def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
     return description.strip(), arguments
 
 
+def _is_pydantic_field(default: object) -> bool:
+    fields = sys.modules.get("pydantic.fields")
+    return fields is not None and isinstance(default, fields.FieldInfo)
+
+
 def _code_of(function: Any) -> Any:
     if inspect.isroutine(function):
         return function
@@ -243,14 +252,16 @@ def _code_of(function: Any) -> Any:
 
 
 @cached(MAX_TOOLS)
-def _shape_of_arguments(arguments: tuple[tuple[str, Any, bool], ...]) -> Shape:
+def _shape_of_arguments(arguments: tuple[tuple[str, Any, Any], ...]) -> Shape:
     """That of a dataclass with a field for each, which msgspec and pydantic both understand.
 
     It takes a millisecond of the event loop's time. So it holds no defaults, and is shared by all
     functions with these arguments, even a closure that is made anew for each request.
     """
     fields = [
-        (name, kind, field() if required else field(default_factory=lambda: Parameter.empty))
+        (name, Annotated[kind, required], field(default=required))
+        if _is_pydantic_field(required)
+        else (name, kind, field() if required else field(default_factory=lambda: Parameter.empty))
         for name, kind, required in arguments
     ]
     return shape_of(make_dataclass("Arguments", fields, kw_only=True))

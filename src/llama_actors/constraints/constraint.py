@@ -16,6 +16,7 @@ from llama_actors.actors.tasks import stop_if_abandoned
 from llama_actors.constraints.grammars import MAX_GRAMMAR_SIZE, lark_string, strict_lark
 from llama_actors.constraints.schemas import MAX_REGEX_SIZE, MAX_SIZE, plain_copy, strict_schema
 from llama_actors.constraints.shapes import cached, shape_of
+from llama_actors.engine.grammar import parser_limits
 from llama_actors.errors import InvalidConstraint, InvalidOutput
 from llama_actors.validation import checked_text
 
@@ -176,10 +177,9 @@ def _matches(grammar: str, text: str) -> bool:
 
 
 def _byte_matcher(grammar: str, *, fuel: int | None = None) -> "LLMatcher":
-    from llguidance import LLMatcher, LLParserLimits
+    from llguidance import LLMatcher
 
-    limits = LLParserLimits(initial_lexer_fuel=fuel, verbose_errors=False)
-    return LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=limits)
+    return LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=parser_limits(grammar, fuel=fuel))
 
 
 @cache

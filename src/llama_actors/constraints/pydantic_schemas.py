@@ -4,7 +4,17 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from llama_actors.constraints.schemas import mapping_schema
+from llama_actors.constraints.schemas import DECIMAL, mapping_schema
+
+_DECIMAL_LIMITS = {
+    "ge": "minimum",
+    "gt": "exclusiveMinimum",
+    "le": "maximum",
+    "lt": "exclusiveMaximum",
+    "multiple_of": "multipleOf",
+}
+_MOST_DIGITS, _MOST_PLACES = 12, 3
+"""Before and after the point. Together they are as many as a JSON number keeps exactly."""
 
 
 class ClosedSchemas(GenerateJsonSchema):
@@ -20,6 +30,28 @@ class ClosedSchemas(GenerateJsonSchema):
                 result.pop(keyword, None)
             result |= mapping_schema(key, self.generate_inner(schema.get("values_schema", {"type": "any"})))
         return result
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        """pydantic's own has a string that, by its version, needs look-ahead or may be any text."""
+        limits = {keyword: float(schema[key]) for key, keyword in _DECIMAL_LIMITS.items() if key in schema}
+        number, digits, places = (
+            {"type": "number", **limits},
+            schema.get("max_digits"),
+            schema.get("decimal_places"),
+        )
+        if digits is None and places is None:
+            return number if limits else {"anyOf": [number, {"type": "string", "pattern": DECIMAL}]}
+
+        def with_places(count: int) -> dict[str, Any]:
+            bound = 10 ** min(digits - count, _MOST_DIGITS) if digits is not None else 10**_MOST_DIGITS
+            step = {} if "multipleOf" in number else {"multipleOf": 1 / 10 ** min(count, _MOST_PLACES)}
+            return {"allOf": [number, {"exclusiveMinimum": -bound, "exclusiveMaximum": bound, **step}]}
+
+        return {
+            "anyOf": list(
+                map(with_places, range(min(digits, _MOST_PLACES) + 1) if places is None else [places])
+            )
+        }
 
     def model_schema(self, schema: Any) -> dict[str, Any]:
         return _closed(super().model_schema(schema))

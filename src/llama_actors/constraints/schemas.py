@@ -8,6 +8,7 @@ import difflib
 import math
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
@@ -49,6 +50,7 @@ _UNENFORCED = {
 _SPELLINGS = {keyword.lower(): keyword for keyword in _ENFORCED | _UNENFORCED}
 
 INTEGER = "-?(0|[1-9][0-9]*)"
+DECIMAL = rf"^{INTEGER}(\.[0-9]+)?$"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
 _DATE = f"({_YEAR}-((0[13-9]|1[0-2])-..|02-([01].|2[0-8]))|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
@@ -175,6 +177,8 @@ class Rewriter:
             return self._rewrite(child, f"{where}/{step}", depth + 1, rebased=rebased)
 
         schema = modernized(schema)
+        if "anyOf" not in schema and self._branches_have_distinct_tags(schema):
+            schema["anyOf"] = schema.pop("oneOf")
         result: dict[str, Any] = {}
         for keyword, value in schema.items():
             try:
@@ -196,6 +200,26 @@ class Rewriter:
             except InvalidConstraint as error:
                 self.refused(error)
         return self.finished(result, schema)
+
+    def _branches_have_distinct_tags(self, schema: dict[str, Any]) -> bool:
+        """Whether a `oneOf` is told apart by constants. llguidance cannot see that if they are numbers."""
+        with suppress(
+            LookupError, TypeError, AttributeError, InvalidConstraint
+        ):  # Then it has no such shape.
+            branches = list(map(self._followed, schema["oneOf"]))
+            if all("const" in branch or "enum" in branch for branch in branches):
+                return _are_distinct(branches)
+            if all(branch.get("type", schema.get("type")) == "object" for branch in branches):
+                required = ({*schema.get("required", ()), *branch.get("required", ())} for branch in branches)
+                return any(
+                    _are_distinct([self._followed(branch["properties"].get(key, {})) for branch in branches])
+                    for key in set.intersection(*required)
+                )
+        return False
+
+    def _followed(self, schema: dict[str, Any]) -> dict[str, Any]:
+        target = self._find(unquote(schema["$ref"]))[0] if schema.get("$ref", "").startswith("#/") else {}
+        return modernized(target | schema)
 
     def _refer(self, reference: Any, where: str, *, rebased: bool) -> str:
         base, _, fragment = _expect(str, "$ref", reference, where).partition("#")
@@ -248,6 +272,13 @@ def modernized(schema: dict[str, Any]) -> dict[str, Any]:
         if types := modern.get("type"):
             modern["type"] = [*types, "null"] if isinstance(types, list) else [types, "null"]
     return modern
+
+
+def _are_distinct(schemas: list[dict[str, Any]]) -> bool:
+    """Whether each lists its values, and no two list the same. In JSON, 1 is 1.0 but is not true."""
+    lists = [[schema["const"]] if "const" in schema else schema.get("enum", []) for schema in schemas]
+    values = [(isinstance(value, bool), value) for values in lists for value in values]
+    return all(lists) and len(set(values)) == len(values)
 
 
 def _check_annotation(keyword: str, value: Any, where: str) -> None:

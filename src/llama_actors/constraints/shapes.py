@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints, is_typedd
 import msgspec
 from msgspec import inspect as types
 
-from llama_actors.constraints.schemas import INTEGER, MAX_SIZE, mapping_schema
+from llama_actors.constraints.schemas import DECIMAL, MAX_SIZE, mapping_schema
 from llama_actors.errors import InvalidConstraint
 
 _LONGEST_CACHED = 1 << 15
@@ -21,7 +21,7 @@ _FIXED_SCHEMAS: dict[type[types.Type], dict[str, Any]] = {
     types.RawType: {},
     types.NoneType: {"type": "null"},
     types.BoolType: {"type": "boolean"},
-    types.DecimalType: {"type": "string", "pattern": rf"^{INTEGER}(\.[0-9]+)?$"},
+    types.DecimalType: {"type": "string", "pattern": DECIMAL},
     types.TimeDeltaType: {"type": "string", "format": "duration", "pattern": "^P([0-9]+D)?(T.*)?$"},
     types.DateTimeType: {"type": "string", "format": "date-time"},
     types.DateType: {"type": "string", "format": "date"},

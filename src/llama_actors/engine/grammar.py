@@ -12,7 +12,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLParserLimits
 
 _CACHE_SIZE = 32
 _CACHE_BYTES = 1 << 27
@@ -21,6 +21,19 @@ _BYTES_PER_TOKEN = 2000
 """llguidance does not report its memory, which grows with a grammar's length and, as the lexer learns new
 states, with the tokens that go through it. These two rates were measured on large grammars."""
 _MESSAGE_SIZE = 600
+FINE_GRAINED = "// Some lexemes are single characters."
+"""A comment in a grammar whose masks need the parser for most tokens of the vocabulary."""
+
+
+def parser_limits(grammar: str, *, fuel: int | None = None) -> LLParserLimits:
+    """An object needs four items in a row for each optional property. The items of a step bound the time that
+    one mask can take from the other streams, so they are raised only where they must be."""
+    from llguidance import LLParserLimits
+
+    step_items = 2_000_000 if FINE_GRAINED in grammar else None
+    return LLParserLimits(
+        max_items_in_row=10_000, step_max_items=step_items, initial_lexer_fuel=fuel, verbose_errors=False
+    )
 
 
 class GrammarError(Exception):
@@ -136,7 +149,7 @@ class GrammarCompiler:
 
     def compile(self, grammar: str) -> Matcher:
         """Blocks, mostly without the GIL."""
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher
 
         with self._compiled_lock:
             entry = self._compiled.pop(grammar, None) or _Compiled(_BYTES_PER_CHARACTER * len(grammar))
@@ -144,8 +157,7 @@ class GrammarCompiler:
         on_growth = partial(self._grow, entry)
         with entry.lock:  # Requests that arrive together with one grammar compile it once.
             if entry.inner is None:
-                limits = LLParserLimits(verbose_errors=False)
-                inner = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+                inner = LLMatcher(self._tokenizer, grammar, log_level=0, limits=parser_limits(grammar))
                 first = Matcher(inner, self._mask_bytes, on_growth, None)
                 first.mask()  # The first is the slowest, and fails for some that compile.
                 entry.inner, entry.forced = inner, first.forced()
