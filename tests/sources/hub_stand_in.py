@@ -2,10 +2,14 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
-COMMIT = "c0ffee" + "0" * 34
+
+def commit_of(revision):
+    return revision if re.fullmatch("[0-9a-f]{40}", revision) else hashlib.sha1(revision.encode()).hexdigest()
 
 
 class Hub(ThreadingHTTPServer):
@@ -20,9 +24,12 @@ class Hub(ThreadingHTTPServer):
         self.hung_up = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
-    def publish(self, repository, files):
+    def folder(self, repository, revision="main"):
+        return self.root / repository / commit_of(revision)
+
+    def publish(self, repository, files, revision="main"):
         for name, content in files.items():
-            path = self.root / repository / name
+            path = self.folder(repository, revision) / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
 
@@ -34,30 +41,34 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path.startswith("/api/models/"):
-            self._list(self.path.removeprefix("/api/models/").partition("?")[0])
-        elif "/resolve/main/" not in self.path:
+            repository, _, revision = (
+                self.path.removeprefix("/api/models/").partition("?")[0].partition("/revision/")
+            )
+            self._list(repository, unquote(revision) or "main")
+        elif not (file := re.fullmatch("/(.*)/resolve/([^/]*)/(.*)", self.path)):
             self._answer(404)
         elif self.server.gated:
             self._answer(401, {"X-Error-Code": "GatedRepo"})
         else:
-            self._serve(*self.path[1:].split("/resolve/main/"))
+            self._serve(*map(unquote, file.groups()))
 
     do_HEAD = do_GET
 
     def log_message(self, *arguments):
         pass
 
-    def _list(self, repository):
-        folder = self.server.root / repository
+    def _list(self, repository, revision):
+        folder = self.server.folder(repository, revision)
         if not folder.is_dir():
-            self._answer(401, {"X-Error-Code": "RepoNotFound"})
+            status, code = (404, "RevisionNotFound") if folder.parent.is_dir() else (401, "RepoNotFound")
+            self._answer(status, {"X-Error-Code": code})
             return
         files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*") if path.is_file()]
-        self._answer(200, body=json.dumps({"id": repository, "sha": COMMIT, "siblings": files}).encode())
+        self._answer(200, body=json.dumps({"id": repository, "sha": folder.name, "siblings": files}).encode())
 
-    def _serve(self, repository, name):
-        body = (self.server.root / repository / name).read_bytes()
-        headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}
+    def _serve(self, repository, revision, name):
+        body = (self.server.folder(repository, revision) / name).read_bytes()
+        headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": commit_of(revision)}
         if self.command == "GET":
             self.server.downloads.append(name)
         if self.command == "GET" and self.server.stalls:

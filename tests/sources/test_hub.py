@@ -7,6 +7,7 @@ from llama_actors.errors import LoadError
 from llama_actors.progress import Progress
 from llama_actors.sources import resolve
 from tests.sources.checkpoints import EMPTY_GGUF, Contents, edit, save_llama
+from tests.sources.hub_stand_in import commit_of
 
 PARTS = {f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf": EMPTY_GGUF + bytes(1000 * part) for part in (1, 2)}
 FILES = {"m-Q4_K_M.gguf": EMPTY_GGUF, "mmproj-Q8_0.gguf": EMPTY_GGUF, "README.md": b"#", **PARTS}
@@ -49,6 +50,39 @@ def test_the_hub_is_asked_again_only_if_the_files_have_gone(hub):
     assert resolve("org/repo").read_bytes() == EMPTY_GGUF
 
 
+@pytest.mark.parametrize(
+    ("source", "revision", "name"),
+    [
+        ("org/repo@v2", "v2", "m-Q4_K_M.gguf"),
+        ("org/repo@refs/pr/7:Q8_0", "refs/pr/7", "m-Q8_0-00001-of-00002.gguf"),
+        (f"org/repo@{commit_of('v2')}", "v2", "m-Q4_K_M.gguf"),
+        ("hf.co/org/repo:Q8_0", "main", "m-Q8_0-00001-of-00002.gguf"),
+        ("https://huggingface.co/org/repo", "main", "m-Q4_K_M.gguf"),
+        ("https://huggingface.co/org/repo/tree/v2/", "v2", "m-Q4_K_M.gguf"),
+        ("https://huggingface.co/org/repo/blob/refs%2Fpr%2F7/m-Q4_K_M.gguf", "refs/pr/7", "m-Q4_K_M.gguf"),
+        (
+            f"https://hf.co/org/repo/resolve/main/{[*PARTS][1]}?download=true",
+            "main",
+            "m-Q8_0-00001-of-00002.gguf",
+        ),
+    ],
+)
+def test_revisions_and_links_open_and_then_open_offline(source, revision, name, hub):
+    for other in ("v2", "refs/pr/7"):
+        hub.publish("org/repo", FILES, other)
+    path = resolve(source)
+    assert (path.name, commit_of(revision) in path.parts) == (name, True)
+    hub.stop()
+    assert resolve(source) == path
+
+
+def test_each_revision_is_its_own_model_and_a_missing_one_says_so(hub):
+    hub.publish("org/repo", {"m-Q4_K_M.gguf": EMPTY_GGUF + b"2"}, "v2")
+    assert resolve("org/repo").read_bytes() + b"2" == resolve("org/repo@v2").read_bytes()
+    with pytest.raises(LoadError, match="no such revision"):
+        resolve("org/repo@v3")
+
+
 def test_a_missing_repository_says_so():
     with pytest.raises(LoadError, match=r"no repository org/typo.*no local path"):
         resolve("org/typo")
@@ -66,7 +100,7 @@ def test_a_tag_and_a_quantization_must_agree():
 
 
 def test_a_checkpoint_is_converted_to_its_tag_without_other_files(hub):
-    folder = save_llama(hub.root / "org/checkpoint")
+    folder = save_llama(hub.folder("org/checkpoint"))
     needed = {path.name for path in folder.iterdir()}
     hub.publish("org/checkpoint", {"consolidated.safetensors": b"-", "onnx/config.json": b"-"})
     assert Contents(resolve("org/checkpoint:f16")).types["blk.0.attn_q.weight"] == "F16"
@@ -74,7 +108,7 @@ def test_a_checkpoint_is_converted_to_its_tag_without_other_files(hub):
 
 
 def test_a_refusal_comes_before_the_weights_are_fetched(hub):
-    edit(save_llama(hub.root / "org/checkpoint") / "config.json", hidden_act="relu")
+    edit(save_llama(hub.folder("org/checkpoint")) / "config.json", hidden_act="relu")
     with pytest.raises(LoadError, match="activation"):
         resolve("org/checkpoint")
     assert "model.safetensors" not in hub.downloads

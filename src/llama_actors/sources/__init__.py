@@ -5,7 +5,6 @@ Nothing heavy is imported until a source needs it, so a model that is already he
 
 import difflib
 import os
-import re
 from pathlib import Path
 
 from llama_actors.errors import LoadError
@@ -17,7 +16,6 @@ from llama_actors.sources.files import check_gguf, first_part
 
 __all__ = ["cache_root", "check_gguf", "resolve"]
 
-_REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w.-]+))?", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
 
 
@@ -57,8 +55,11 @@ def resolve(
 
 def _resolve(source: str | os.PathLike[str], tag: str | None, report: Report) -> Path:
     text = os.fspath(source)
-    if not text.strip() or "://" in text:
-        raise LoadError(f"{text!r} names no model; give a GGUF file, a checkpoint folder or 'org/repo'")
+    address = hub.parse_address(text) if isinstance(source, str) else None
+    if not text.strip() or ("://" in text and address is None):
+        raise LoadError(
+            f"{text!r} names no model; give a GGUF file, a checkpoint folder or 'org/repo', or a hub link"
+        )
     # Path.expanduser raises for an unknown user, where this leaves a path that is simply missing.
     path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
     if path.is_dir():
@@ -66,13 +67,12 @@ def _resolve(source: str | os.PathLike[str], tag: str | None, report: Report) ->
     if path.exists():
         return _from_file(path, tag)
 
-    repository = _REPOSITORY.fullmatch(text) if isinstance(source, str) else None
-    if repository is None or (repository["name"] == text and text.lower().endswith(_FILE_SUFFIXES)):
+    if address is None or (address.repository == text and text.lower().endswith(_FILE_SUFFIXES)):
         raise LoadError(f"{_missing(path)} A model on the Hugging Face hub is named by a string, 'org/repo'.")
-    if tag and repository["tag"] and tag.upper() != repository["tag"].upper():
+    if tag and address.tag and not has_tag(address.tag, tag):
         raise LoadError(f"{text} and quantization={tag!r} disagree; give only one of them")
     try:
-        return hub.fetch(repository["name"], repository["tag"] or tag, report)
+        return hub.fetch(address._replace(tag=address.tag or tag), report)
     except hub.Unavailable as error:
         # "models/lama" has the form of a repository, but beside a folder "models" it is likelier a typo.
         if path.parent.is_dir():

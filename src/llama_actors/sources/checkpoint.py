@@ -113,11 +113,16 @@ class Checkpoint:
         return repr(sorted(states))
 
 
-# Q4_K_M is the usual balance of size and quality. From there: its neighbours, then better, then huge.
-_PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
+# Q4_K_M is the usual balance of size and quality. From there: any other of four bits, then better, then
+# worse, then huge, and last the barely usable. Each is a regex for a whole word of the name.
+_PREFERRED = (
+    *("Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "MXFP4", "Q4_K_XL", "IQ4_XS", r"(I?Q|MXFP|NVFP)4\w*"),
+    *("Q5_K_M", "Q6_K", "Q8_0", *(rf"[IT]?Q{bits}\w*" for bits in (5, 6, 8, 3)), "F16", "BF16", "F32"),
+    *(rf"[IT]?Q{bits}\w*" for bits in (2, 1)),
+)
 
-_SIDECAR = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|draft)[-_./]", re.IGNORECASE)
-_MAYBE_HEAD = re.compile(r"[-_.]mtp[-_.]", re.IGNORECASE)
+_SIDECAR = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark|draft)[-_./]", re.IGNORECASE)
+_MAYBE_HEAD = re.compile(r"[-_.](mtp|eagle3|dflash|dspark|draft)[-_.]", re.IGNORECASE)
 _QUANTIZATION = re.compile(r"(^|[-_./])(I?Q\d|B?F16|F32)", re.IGNORECASE)
 
 
@@ -126,20 +131,26 @@ def models_among(names: Collection[str]) -> list[str]:
     files = (name for name in names if name.lower().endswith(".gguf") and not _is_sidecar(name))
     # Copies from macOS bring a hidden "._" twin of every file.
     models = {part_names(name)[0] for name in files if not PurePosixPath(name).name.startswith(".")}
-    # Beside a model without "MTP" in its name, one with it may be only a head.
+    # Beside a model without "MTP" or "draft" in its name, one with it may be only a drafter.
     return sorted({name for name in models if not _MAYBE_HEAD.search(name)} or models)
 
 
 def has_tag(name: str, tag: str) -> bool:
     """Whether `tag` is a whole word of `name`: F16 is not in BF16, nor Q4_K in Q4_K_M."""
-    word = rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])"
-    return re.search(word, name, re.IGNORECASE) is not None
+    return _word_in(name, re.escape(tag)) is not None
+
+
+def _word_in(name: str, pattern: str) -> str | None:
+    found = re.search(rf"(?<![a-z0-9])({pattern})(?![a-z0-9_])", name, re.IGNORECASE)
+    return found[0] if found else None
 
 
 def choose_gguf(names: Collection[str], tag: str | None, *, where: str) -> list[str]:
     """The parts of the GGUF model that `tag` asks for, or nothing if a checkpoint is to be converted."""
     models = models_among(names)
-    if matches := _matching(models, tag):
+    # A file's own path, as in a link, means that file even if it looks like a drafter.
+    exact = [tag] if tag and tag.lower().endswith(".gguf") and tag in names else []
+    if matches := exact or _matching(models, tag):
         parts = part_names(_only(matches, where))
         if missing := [part for part in parts if part not in names]:
             raise LoadError(f"{where} lacks {', '.join(missing)}; get every part, or choose another model")
@@ -170,7 +181,10 @@ def _matching(models: list[str], tag: str | None) -> list[str]:
     if tag is not None:
         exact = [name for name in models if PurePosixPath(name).name.lower() == tag.lower()]
         return exact or [name for name in models if has_tag(name, tag)]
-    return next(filter(None, (_matching(models, preferred) for preferred in _PREFERRED)), models)
+    for pattern in _PREFERRED:
+        if found := sorted(filter(None, (_word_in(name, pattern) for name in models))):
+            return _matching(models, found[0])
+    return models
 
 
 def _only(matches: list[str], where: str) -> str:

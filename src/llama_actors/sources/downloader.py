@@ -26,48 +26,48 @@ def send(**message: object) -> None:
     _PARENT.send(message)
 
 
-def list_files(repository: str) -> bool:
+def list_files(repository: str, revision: str) -> bool:
     """Send the hub's listing, or failing that the cache's. Return whether the hub gave it."""
     storage = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
     offline_reason = None
     try:
-        siblings = model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS).siblings
+        siblings = model_info(repository, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS).siblings
         names = [sibling.rfilename for sibling in siblings or []]
     except Exception as error:
-        if not (names := cached_files(storage)):
+        if not (names := cached_files(storage, revision)):
             raise
         offline_reason = why_offline(error)
     send(names=names, storage=str(storage.absolute()), offline_reason=offline_reason)
     return offline_reason is None
 
 
-def serve(repository: str, requests: Iterable[list[str]]) -> None:
-    online = list_files(repository)
+def serve(repository: str, revision: str, requests: Iterable[list[str]]) -> None:
+    online = list_files(repository, revision)
     done = total = 0
     for names in requests:
-        sizes = {name: bytes_due(repository, name) if online else 0 for name in names}
+        sizes = {name: bytes_due(repository, revision, name) if online else 0 for name in names}
         total += sum(sizes.values())
         snapshots = []
         for name, size in sizes.items():
             send(done=done, total=total)
             meter = meter_for(size, done, total)
-            path = hf_hub_download(repository, name, local_files_only=not online, tqdm_class=meter)
+            path = hf_hub_download(
+                repository, name, revision=revision, local_files_only=not online, tqdm_class=meter
+            )
             done += size
             snapshots.append(str(Path(path).absolute().parents[name.count("/")]))
         send(done=done, total=total)
         send(snapshots=snapshots)
 
 
-def cached_files(storage: Path) -> list[str]:
-    reference = storage / "refs" / "main"
-    if not reference.exists():
-        return []
-    snapshot = storage / "snapshots" / reference.read_text().strip()
+def cached_files(storage: Path, revision: str) -> list[str]:
+    reference = storage / "refs" / revision
+    snapshot = storage / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
     return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
 
 
-def bytes_due(repository: str, name: str) -> int:
-    plan = hf_hub_download(repository, name, dry_run=True)
+def bytes_due(repository: str, revision: str, name: str) -> int:
+    plan = hf_hub_download(repository, name, revision=revision, dry_run=True)
     return (plan.file_size or 0) if plan.will_download else 0
 
 
@@ -104,6 +104,8 @@ def explain(error: BaseException, name: str) -> str:
     match error:
         case errors.GatedRepoError():
             return f"{name} is gated; accept its terms at {constants.ENDPOINT}/{name}, then {log_in}"
+        case errors.RevisionNotFoundError():
+            return f"{name} has no such revision; give a branch, a tag or a commit after the @"
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
             return f"the hub has no repository {name}; check the spelling, and if it is private, {log_in}"
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
@@ -127,14 +129,14 @@ def listen(requests: "queue.SimpleQueue[list[str]]") -> None:
         os._exit(1)  # The parent has died, and nobody is waiting for the download.
 
 
-def main(name: str) -> None:
+def main(name: str, revision: str) -> None:
     requests: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
     threading.Thread(target=listen, args=[requests], daemon=True).start()
     try:
-        serve(name, iter(requests.get, None))
+        serve(name, revision, iter(requests.get, None))
     except Exception as error:
         send(error=explain(error, name))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

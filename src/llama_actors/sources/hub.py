@@ -5,12 +5,14 @@ while it waits for a lock, a retry or a stalled server, nor at all during a Xet 
 could be kept off stderr only by changing the application's logging.
 """
 
+import re
 import subprocess
 import sys
 from contextlib import closing, suppress
 from multiprocessing.connection import Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 import msgspec
 
@@ -19,6 +21,14 @@ from llama_actors.progress import Progress, Report
 from llama_actors.sources.cache import HEARTBEAT_SECONDS, cache_root, converted, remove_abandoned
 from llama_actors.sources.checkpoint import WEIGHTS, Checkpoint, choose_gguf, is_settings
 from llama_actors.sources.files import first_part
+
+_HOST = re.compile(r"^(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)", re.IGNORECASE)
+_NAME = r"(?P<name>\w[\w.-]*/\w[\w.-]*)"
+_SHORT = re.compile(rf"{_NAME}(?:@(?P<revision>\w[\w.-]*(?:/\w[\w.-]*)*))?(?::(?P<tag>[\w.-]+))?", re.ASCII)
+_LINK = re.compile(
+    rf"{_NAME}(?:/(?:blob|resolve|tree)/(?P<revision>refs/pr/\d+|\w[\w.%-]*)(?:/(?P<file>[^?#]+))?)?/?(?:[?#].*)?",
+    re.ASCII,
+)
 
 
 class Unavailable(LoadError):
@@ -32,12 +42,36 @@ class _Receipt(msgspec.Struct):
     files: list[str]
 
 
-def fetch(repository: str, tag: str | None, report: Report) -> Path:
+class Address(NamedTuple):
+    repository: str
+    revision: str
+    tag: str | None
+    """A quantization, or a file's name or path."""
+
+
+def parse_address(text: str) -> Address | None:
+    """`org/repo@revision:tag` with any of its parts, or a link to the hub. A link's host is never contacted
+    as such: downloads go wherever huggingface_hub is set to send them."""
+    rest = _HOST.sub("", text)
+    if rest != text and (link := _LINK.fullmatch(rest)):
+        file = link["file"] and unquote(link["file"])
+        is_model = file and file.lower().endswith(".gguf")  # Any other file stands for its checkpoint.
+        revision = unquote(link["revision"] or "main")
+        return None if ".." in revision else Address(link["name"], revision, file if is_model else None)
+    if short := _SHORT.fullmatch(rest):
+        return Address(short["name"], short["revision"] or "main", short["tag"])
+    return None
+
+
+def fetch(address: Address, report: Report) -> Path:
     """The repository's GGUF file, or its checkpoint converted."""
-    record = cache_root() / "models" / "downloads" / f"{repository.replace('/', '--')}@{(tag or '').upper()}"
+    repository, revision, tag = address
+    name = repository if revision == "main" else f"{repository}@{revision}"
+    key = f"{name.replace('/', '--')}@{(tag or '').upper()}"
+    record = cache_root() / "models" / "downloads" / quote(key, safe="@")
     receipt = _recall(record)
     if receipt is None:
-        with closing(_Downloader(repository, report)) as downloader:
+        with closing(_Downloader(repository, revision, report)) as downloader:
             receipt = _download(downloader, repository, tag)
         if downloader.offline_reason is None:
             with suppress(OSError):  # A receipt that is torn or missing only costs a question to the hub.
@@ -46,7 +80,7 @@ def fetch(repository: str, tag: str | None, report: Report) -> Path:
     snapshot = Path(receipt.snapshot)
     if receipt.files[0].lower().endswith(".gguf"):
         return first_part(snapshot / receipt.files[0])
-    return converted(Checkpoint(snapshot, repository, commit=snapshot.name), tag, report)
+    return converted(Checkpoint(snapshot, name, commit=snapshot.name), tag, report)
 
 
 def _recall(record: Path) -> _Receipt | None:
@@ -81,7 +115,7 @@ def _download(downloader: "_Downloader", repository: str, tag: str | None) -> _R
 class _Downloader:
     """This end of the conversation with the child."""
 
-    def __init__(self, repository: str, report: Report) -> None:
+    def __init__(self, repository: str, revision: str, report: Report) -> None:
         self.offline_reason: str | None = None
         self._repository = repository
         self._report = report
@@ -91,7 +125,7 @@ class _Downloader:
         self._connection, childs_end = Pipe()
         with childs_end:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("downloader.py"), repository],
+                [sys.executable, "-P", Path(__file__).with_name("downloader.py"), repository, revision],
                 stdin=childs_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
