@@ -46,7 +46,9 @@ void bind_parameters(py::module_& module) {
         .def_readwrite("rope_factor", &C::rope_factor)
         .def_readwrite("rope_base", &C::rope_base)
         .def_readwrite("rope_original_context", &C::rope_original_context)
-        .def_readwrite("adapters", &C::adapters);
+        .def_readwrite("adapters", &C::adapters)
+        .def_readwrite("rewinds", &C::rewinds)
+        .def_readwrite("batches", &C::batches);
 
     const SamplerParameters defaults;
     py::class_<SamplerParameters>(module, "SamplerParameters")
@@ -96,10 +98,14 @@ void bind_context(py::module_& module) {
                      return without_gil([&] { return std::make_unique<Context>(model, parameters, head); });
                  }),
              "model"_a, "parameters"_a, "head"_a = nullptr)
-        .def_property_readonly("rewindable", &Context::rewindable)
-        .def_property_readonly("recurrent", &Context::recurrent)
         .def_property_readonly("max_drafts", &Context::max_drafts)
         .def_property_readonly("fingerprint", &Context::fingerprint)
+        .def_property_readonly("opening_log",
+                               [](const Context& context) {
+                                   py::list lines;
+                                   for (auto& line : context.opening_log()) lines.append(lenient_text(line));
+                                   return lines;
+                               })
         .def_property_readonly("pulse", &Context::pulse)
         .def("set_interrupted", &Context::set_interrupted, "value"_a)
         .def("start_sampling", &Context::start_sampling, "sequence"_a, "parameters"_a, "history"_a,

@@ -23,12 +23,12 @@ auto fact(Value (*getter)(const llama_vocab*)) {
 
 void bind_model(py::module_& module) {
     module.def(
-        "tensor_names",
+        "tensor_sizes",
         [](const std::string& path) {
-            py::list names;
-            for (const std::string& name : without_gil([&] { return tensor_names(path); }))
-                names.append(lenient_text(name));
-            return names;
+            py::dict sizes;
+            for (const auto& [name, size] : without_gil([&] { return tensor_sizes(path); }))
+                sizes[lenient_text(name)] = size;
+            return sizes;
         },
         "path"_a);
 
@@ -41,21 +41,28 @@ void bind_model(py::module_& module) {
 
     const ModelParameters defaults;
     py::class_<Model, std::shared_ptr<Model>>(module, "Model", py::release_gil_before_calling_cpp_dtor())
-        .def(py::init([](const std::string& path, bool vocabulary_only, bool load_mtp, int gpu_layers,
-                         std::string split_mode, std::vector<float> tensor_split,
-                         std::vector<std::string> devices, LoadMonitor* monitor) {
-                 const ModelParameters parameters{vocabulary_only, load_mtp,     gpu_layers,
-                                                  split_mode,      tensor_split, devices};
+        .def(py::init([](const std::string& path, bool vocabulary_only, bool dry_run, bool load_mtp,
+                         int gpu_layers, std::string split_mode, std::vector<float> tensor_split,
+                         std::vector<std::string> devices, std::string cpu_tensors, LoadMonitor* monitor) {
+                 const ModelParameters parameters{vocabulary_only, dry_run,      load_mtp, gpu_layers,
+                                                  split_mode,      tensor_split, devices,  cpu_tensors};
                  return without_gil([&] { return std::make_shared<Model>(path, parameters, monitor); });
              }),
              "path"_a, py::kw_only(), "vocabulary_only"_a = defaults.vocabulary_only,
-             "load_mtp"_a = defaults.load_mtp, "gpu_layers"_a = defaults.gpu_layers,
-             "split_mode"_a = defaults.split_mode, "tensor_split"_a = defaults.tensor_split,
-             "devices"_a = defaults.devices, "monitor"_a = nullptr)
+             "dry_run"_a = defaults.dry_run, "load_mtp"_a = defaults.load_mtp,
+             "gpu_layers"_a = defaults.gpu_layers, "split_mode"_a = defaults.split_mode,
+             "tensor_split"_a = defaults.tensor_split, "devices"_a = defaults.devices,
+             "cpu_tensors"_a = defaults.cpu_tensors, "monitor"_a = nullptr)
         .def_property_readonly("vocabulary_size", &Model::vocabulary_size)
         .def_property_readonly("parameters", fact(llama_model_n_params))
         .def_property_readonly("size_bytes", fact(llama_model_size))
         .def_property_readonly("layers", fact(llama_model_n_layer))
+        .def_property_readonly("head_layers", fact(llama_model_n_layer_nextn))
+        .def_property_readonly("has_head", &Model::has_head)
+        .def_property_readonly("recurrent", &Model::recurrent)
+        .def_property_readonly("diffuses", fact(llama_model_is_diffusion))
+        .def_property_readonly("has_encoder", fact(llama_model_has_encoder))
+        .def_property_readonly("has_decoder", fact(llama_model_has_decoder))
         .def_property_readonly("trained_context", fact(llama_model_n_ctx_train))
         .def_property_readonly("sliding_window", fact(llama_model_n_swa))
         .def_property_readonly("bos", fact(llama_vocab_bos))

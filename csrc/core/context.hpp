@@ -23,6 +23,9 @@ struct ContextParameters {
     float rope_base = 0;
     int rope_original_context = 0;
     std::vector<std::pair<std::string, float>> adapters;
+    // What the caller has found to be safe with this model's memory.
+    bool rewinds = false;  // Cutting a sequence anywhere, which needs a memory with no partial state.
+    bool batches = false;  // Decoding several sequences at once.
 };
 
 // Tokens to append to a sequence. The last `samples` of them get logits. When there are several,
@@ -38,11 +41,10 @@ class Context {
 public:
     Context(std::shared_ptr<Model> model, const ContextParameters& parameters, std::shared_ptr<Model> head);
 
-    // Whether a sequence can be cut back to any length, without a checkpoint.
-    bool rewindable() const { return !has_partial_memory_ && !head_; }
-    bool recurrent() const { return recurrent_; }
     int max_drafts() const { return max_drafts_; }
     uint64_t fingerprint() const { return fingerprint_; }
+    // What llama.cpp said as it made the context, which includes the sizes of its buffers.
+    const std::vector<std::string>& opening_log() const { return opening_log_; }
 
     // Any thread may make these two calls.
     void set_interrupted(bool value) { target_->set_interrupted(value); }
@@ -67,6 +69,8 @@ public:
 private:
     struct Call;
 
+    // Whether a sequence can be cut back to any length, without a checkpoint.
+    bool rewindable() const { return rewinds_ && !head_; }
     void require_distinct(const std::vector<int>& sequences) const;
     Outcome decode(const std::vector<Entry>& entries, const std::vector<size_t>& chosen, int padded_length,
                    std::vector<std::vector<Sample>>& results);
@@ -85,14 +89,17 @@ private:
     std::vector<int> lengths_;
     std::vector<Span> uncommitted_;
     bool recurrent_;
-    bool has_partial_memory_;
+    bool rewinds_;
+    bool batches_;
     int max_drafts_;
     uint64_t fingerprint_;
+    std::vector<std::string> opening_log_;
 };
 
 // Every public call starts with one of these.
 struct Context::Call : Exclusive {
     Call(Context& context, const std::vector<int>& sequences) : Exclusive(context.entered_) {
+        require(!context.target_->model().dry_run(), "the context of a dry run cannot be used");
         context.require_distinct(sequences);
         context.settle();
     }

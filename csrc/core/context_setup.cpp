@@ -4,6 +4,7 @@
 
 #include "core/context.hpp"
 #include "core/hash.hpp"
+#include "core/library.hpp"
 
 namespace llama_actors {
 namespace {
@@ -34,6 +35,7 @@ llama_context_params translate(const ContextParameters& p) {
                   static_cast<int64_t>(llama_max_parallel_sequences()));
     require_range("draft_tokens", p.draft_tokens, 0, max_draft_tokens);
     require_range("batch_size", p.batch_size, p.sequences + p.draft_tokens + 1, max_batch_size);
+    require(p.batches || !p.draft_tokens, "drafts need a memory that can decode several sequences at once");
     require_range("threads", p.threads, 1, GGML_MAX_N_THREADS);
     require_range("the original context", p.rope_original_context, 0, max_cache_size);
     require(p.rope_factor == 0 || (p.rope_factor >= 1 && p.rope_factor <= 1024),
@@ -85,6 +87,7 @@ Context::Context(std::shared_ptr<Model> model, const ContextParameters& paramete
         throw NativeError("only decoder-only models can generate text");
     }
     const llama_context_params native = translate(parameters);
+    LogCapture log;
     target_.emplace(model, native);
 
     std::vector<llama_adapter_lora*> adapters;
@@ -99,8 +102,10 @@ Context::Context(std::shared_ptr<Model> model, const ContextParameters& paramete
     }
     if (head) head_.emplace(head, *target_, native);
 
-    recurrent_ = llama_model_is_recurrent(weights) || llama_model_is_hybrid(weights);
-    has_partial_memory_ = recurrent_ || llama_model_n_swa(weights) > 0;
+    opening_log_ = std::move(log.lines);
+    recurrent_ = model->recurrent();
+    rewinds_ = parameters.rewinds;
+    batches_ = parameters.batches;
     max_drafts_ = recurrent_ ? static_cast<int>(llama_n_rs_seq(target_->get())) : parameters.draft_tokens;
     fingerprint_ = hash(layout(*model, parameters) + (head ? layout(*head, parameters) : ""));
     samplers_.resize(parameters.sequences);

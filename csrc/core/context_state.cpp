@@ -48,7 +48,7 @@ void Context::copy(int source, int target) {
     // of a sliding window. So the copy gets that part of the state for itself.
     const auto isolate = [&](Decoder& decoder) {
         decoder.share(source, target);
-        if (!has_partial_memory_) return;
+        if (rewinds_) return;
         const State::Section section = decoder.save(source, Extent::partial);
         std::string bytes(section.size, '\0');
         section.write(reinterpret_cast<uint8_t*>(bytes.data()));

@@ -61,9 +61,17 @@ std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vec
     // llama.cpp cuts a recurrent model's batch into micro-batches of equal lengths, and a later one may move
     // an earlier one's state without its roll-back snapshots. Taking drafts back then fails, or silently
     // restores another sequence's state. So drafts go last, padded to fit one micro-batch.
-    std::vector<size_t> first, last;
-    for (size_t i = 0; i < entries.size(); ++i)
-        (recurrent_ && entries[i].samples > 1 ? last : first).push_back(i);
+    std::vector<std::vector<size_t>> batches;
+    std::vector<size_t> last;
+    for (size_t i = 0; i < entries.size(); ++i) {
+        if (recurrent_ && entries[i].samples > 1) {
+            last.push_back(i);
+        } else {
+            if (batches.empty() || !batches_) batches.emplace_back();
+            batches.back().push_back(i);
+        }
+    }
+    if (!last.empty()) batches.push_back(last);
     int padded_length = 0;
     for (const size_t i : last) {
         require(entries[i].samples == std::ssize(entries[i].tokens),
@@ -74,12 +82,11 @@ std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vec
                   llama_n_batch(target_->get()));
 
     std::vector<std::vector<Sample>> results(entries.size());
-    Outcome outcome = first.empty() ? Outcome::done : decode(entries, first, 0, results);
-    if (outcome == Outcome::done && !last.empty()) {
+    Outcome outcome = Outcome::done;
+    for (size_t i = 0; i < batches.size() && outcome == Outcome::done; ++i) {
         settle();
-        outcome = decode(entries, last, padded_length, results);
-        if (outcome == Outcome::full && !first.empty())
-            throw NativeError("the cache has no room for the drafts");
+        outcome = decode(entries, batches[i], batches[i] == last ? padded_length : 0, results);
+        if (outcome == Outcome::full && i) throw NativeError("the cache has no room for the rest of a step");
     }
     if (outcome == Outcome::done) return {outcome, std::move(results)};
     if (outcome == Outcome::interrupted) {

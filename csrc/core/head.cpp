@@ -9,7 +9,7 @@ namespace llama_actors {
 namespace {
 
 std::shared_ptr<Model> matching(std::shared_ptr<Model> head, const Model& target) {
-    if (!head->has_head()) throw NativeError("the file has no MTP head");
+    if (!head->has_head()) throw NativeError("the file has no MTP head that llama.cpp can run");
     const int width = llama_model_n_embd_out(head->get()),
               target_width = llama_model_n_embd_out(target.get());
     if (width != target_width) {

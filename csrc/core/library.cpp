@@ -25,12 +25,14 @@ Log& waiting() {
 }
 
 thread_local ErrorCapture* current_capture = nullptr;
+thread_local LogCapture* current_log = nullptr;
 
 void receive(ggml_log_level level, const char* text, void*) {
     if (level != GGML_LOG_LEVEL_INFO && level != GGML_LOG_LEVEL_WARN && level != GGML_LOG_LEVEL_ERROR) return;
     std::string line = text;
     line.erase(line.find_last_not_of(" \n") + 1);
     if (line.empty()) return;
+    if (current_log) current_log->lines.push_back(line);
     if (level == GGML_LOG_LEVEL_ERROR && current_capture && !current_capture->record(line)) return;
 
     const char* name = level == GGML_LOG_LEVEL_ERROR  ? "error"
@@ -85,5 +87,9 @@ bool ErrorCapture::record(const std::string& line) {
 void ErrorCapture::fail(const std::string& what) const {
     throw NativeError(first_error_.empty() ? what : what + ": " + first_error_);
 }
+
+LogCapture::LogCapture() : outer_(std::exchange(current_log, this)) {}
+
+LogCapture::~LogCapture() { current_log = outer_; }
 
 }  // namespace llama_actors

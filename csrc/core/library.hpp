@@ -39,4 +39,18 @@ private:
     std::string first_error_;
 };
 
+// Copies the lines that the current thread logs while it lives, for facts that llama.cpp has no call for.
+class LogCapture {
+public:
+    LogCapture();
+    ~LogCapture();
+    LogCapture(const LogCapture&) = delete;
+    LogCapture& operator=(const LogCapture&) = delete;
+
+    std::vector<std::string> lines;
+
+private:
+    LogCapture* outer_;
+};
+
 }  // namespace llama_actors

@@ -89,7 +89,7 @@ std::vector<std::string_view> cut_long_runs(const Model& model, std::string_view
 }  // namespace
 
 Model::Model(const std::string& path, const ModelParameters& parameters, LoadMonitor* monitor)
-    : has_weights_(!parameters.vocabulary_only) {
+    : has_weights_(!parameters.vocabulary_only), dry_run_(parameters.dry_run) {
     initialize_library();
     const auto most_devices = static_cast<int64_t>(llama_max_devices());
     require_range("the length of tensor_split", std::ssize(parameters.tensor_split), 0, most_devices);
@@ -109,9 +109,15 @@ Model::Model(const std::string& path, const ModelParameters& parameters, LoadMon
                                                    .val_bool = false},
                                                   {}};
 
+    const llama_model_tensor_buft_override on_cpu[2] = {
+        {parameters.cpu_tensors.c_str(), ggml_backend_cpu_buffer_type()}, {}};
+
     llama_model_params native = llama_model_default_params();
     native.kv_overrides = overrides;
     native.vocab_only = parameters.vocabulary_only;
+    native.no_alloc = dry_run_;
+    if (dry_run_) native.load_mode = LLAMA_LOAD_MODE_NONE;
+    if (!parameters.cpu_tensors.empty()) native.tensor_buft_overrides = on_cpu;
     native.load_mtp = parameters.load_mtp;
     native.devices = chosen.data();
     native.n_gpu_layers = parameters.gpu_layers;
@@ -125,10 +131,14 @@ Model::Model(const std::string& path, const ModelParameters& parameters, LoadMon
     };
 
     const ErrorCapture errors;
+    LogCapture log;
     model_.reset(llama_model_load_from_file(checked_path(path), native));
     if (!model_) errors.fail("llama.cpp cannot load it");
     if (llama_vocab_type(vocabulary()) == LLAMA_VOCAB_TYPE_NONE) throw NativeError("it has no tokenizer");
-    has_head_ = has_weights_ && parameters.load_mtp && llama_model_n_layer_nextn(get()) > 0;
+    // Where llama.cpp has no graph for a head it skips the tensors, and an MTP context may then crash.
+    const auto skipped = "unused tensor blk." + std::to_string(llama_model_n_layer(get())) + ".nextn.eh_proj";
+    has_head_ = has_weights_ && parameters.load_mtp && llama_model_n_layer_nextn(get()) > 0 &&
+                std::ranges::none_of(log.lines, [&](auto& line) { return line.find(skipped) != line.npos; });
 }
 
 std::string Model::description() const {
@@ -210,16 +220,16 @@ Adapter Model::load_adapter(const std::string& path) {
     });
 }
 
-std::vector<std::string> tensor_names(const std::string& path) {
+std::map<std::string, size_t> tensor_sizes(const std::string& path) {
     initialize_library();
     const ErrorCapture errors;
     const std::unique_ptr<gguf_context, decltype(&gguf_free)> file(
         gguf_init_from_file(checked_path(path), {.no_alloc = true, .ctx = nullptr}), gguf_free);
     if (!file) errors.fail("llama.cpp cannot read it");
-    std::vector<std::string> names;
+    std::map<std::string, size_t> sizes;
     for (int64_t i = 0; i < gguf_get_n_tensors(file.get()); ++i)
-        names.push_back(gguf_get_tensor_name(file.get(), i));
-    return names;
+        sizes[gguf_get_tensor_name(file.get(), i)] = gguf_get_tensor_size(file.get(), i);
+    return sizes;
 }
 
 }  // namespace llama_actors

@@ -25,11 +25,13 @@ struct LoadMonitor {
 
 struct ModelParameters {
     bool vocabulary_only = false;
+    bool dry_run = false;  // Nothing is read or allocated, for the model or for its contexts.
     bool load_mtp = false;
     int gpu_layers = -1;
     std::string split_mode = "layer";
     std::vector<float> tensor_split;
     std::vector<std::string> devices;  // Those beside the CPU that may hold layers.
+    std::string cpu_tensors;           // A regex for the names of those that stay on the CPU.
 };
 
 using Adapter = std::unique_ptr<llama_adapter_lora, std::function<void(llama_adapter_lora*)>>;
@@ -42,6 +44,8 @@ public:
     const llama_vocab* vocabulary() const { return llama_model_get_vocab(get()); }
     int vocabulary_size() const { return llama_vocab_n_tokens(vocabulary()); }
     bool has_weights() const { return has_weights_; }
+    bool dry_run() const { return dry_run_; }
+    bool recurrent() const { return llama_model_is_recurrent(get()) || llama_model_is_hybrid(get()); }
     bool has_head() const { return has_head_; }
     std::string description() const;
     std::map<std::string, std::string> metadata() const;
@@ -59,11 +63,12 @@ public:
 private:
     std::unique_ptr<llama_model, decltype(&llama_model_free)> model_{nullptr, llama_model_free};
     bool has_weights_;
+    bool dry_run_;
     bool has_head_ = false;
     std::mutex adapters_mutex_;  // llama.cpp lists a model's adapters without a lock.
 };
 
-// Reads only the file's header.
-std::vector<std::string> tensor_names(const std::string& path);
+// Each tensor's bytes, by its name. Reads only the file's header.
+std::map<std::string, size_t> tensor_sizes(const std::string& path);
 
 }  // namespace llama_actors

@@ -23,6 +23,7 @@ from llama_actors.embeddings.embedder import (
     Ranked,
 )
 from llama_actors.embeddings.options import EmbedderOptions, EmbedOptions
+from llama_actors.engine.protocol import CacheAbilities
 from llama_actors.errors import (
     ActorCrashed,
     ActorStopped,
@@ -57,6 +58,7 @@ __all__ = [
     "ActorRef",
     "ActorSpec",
     "ActorStopped",
+    "CacheAbilities",
     "ChildStatus",
     "ContextOverflow",
     "Done",

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from structlog.testing import capture_logs
 
 from llama_actors import MTP, LoadError, open_embedder
 from tests.devices.peers import GRAPH_COMPUTE, SET_TENSOR, Relay
 from tests.embeddings.encoders import mixed_texts, write_encoder
+from tests.models import written
 from tests.support import tiny
 from tests.support.driving import GREEDY, assert_same, drain, fresh, gather, open_tiny, read, until
 from tests.support.tiny import words
@@ -93,9 +95,27 @@ async def test_the_default_cache_shrinks_to_fit_a_small_device(dense, workers):
 
 
 @pytest.mark.parametrize(
+    ("megabytes", "gpu_layers", "cpu_moe"), [(64, 3, 0), (8, 3, 1), (5, 3, 2), (2, 1, 2)]
+)
+async def test_a_model_is_fitted_to_a_small_device_and_says_the_same(
+    tmp_path, workers, megabytes, gpu_layers, cpu_moe
+):
+    path, options = written.write("llama-moe", tmp_path), {"context_size": 256, "slots": 1, "batch_size": 16}
+    async with open_tiny(path, **options) as model:
+        expected = await model.complete(list(range(40)), **SHORT)
+    with Relay(workers[0], memory_bytes=megabytes << 20) as small, capture_logs() as events:
+        async with open_tiny(path, rpc_servers=[small.address], **options) as model:
+            assert_same(await model.complete(list(range(40)), **SHORT), expected)
+    assert (model.info.gpu_layers, model.info.cpu_moe) == (gpu_layers, cpu_moe)
+    assert 0 < small.bytes[SET_TENSOR] < megabytes << 20
+    (placed,) = (event for event in events if event["event"] == "model placed")
+    assert (placed["gpu_layers"], placed["cpu_moe"]) == (gpu_layers, cpu_moe)
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"cache_size": 1 << 16}, r"RPC0 \(127.0.0.1:\d+\) limits it"),
+        ({"cache_size": 1 << 16, "gpu_layers": -1}, r"RPC0 \(127.0.0.1:\d+\) limits it"),
         ({"split_mode": "row"}, "set split_mode='layer'"),
     ],
 )

@@ -14,7 +14,8 @@ from tests.support import tiny
 def make_context(path, *, mtp=False, **values):
     model = _native.Model(bytes(path), load_mtp=mtp)
     parameters = _native.ContextParameters()
-    for name, value in ({"sequences": 2, "draft_tokens": 3} | values).items():
+    abilities = {"batches": True, "rewinds": not (model.recurrent or model.sliding_window)}
+    for name, value in ({"sequences": 2, "draft_tokens": 3} | abilities | values).items():
         setattr(parameters, name, value)
     return _native.Context(model, parameters, model if mtp else None)
 

@@ -26,7 +26,7 @@ UNIONS = {
 
 def instances(kind):
     match kind:
-        case inspect.StructType(cls=cls, fields=fields):
+        case inspect.StructType(cls=cls, fields=fields) | inspect.DataclassType(cls=cls, fields=fields):
             return st.builds(cls, **{field.name: instances(field.type) for field in fields})
         case inspect.UnionType(types=types):
             return st.one_of(*map(instances, types))

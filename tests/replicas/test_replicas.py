@@ -190,7 +190,7 @@ async def test_replicas_that_fail_to_start_together_raise_one_error():
         ({"replicas": 16, "isolation": "thread"}, {"isolation": "thread", "threads": 1}),
         ({"isolation": Ray()}, {"isolation": Ray(cpus=1), "threads": 1, "gpu_layers": 0}),
         ({"isolation": Ray(), "threads": 6}, {"isolation": Ray(cpus=6), "threads": 6}),
-        ({"isolation": Ray(cpus=4, gpus=0.5)}, {"threads": 4, "gpu_layers": -1}),
+        ({"isolation": Ray(cpus=4, gpus=0.5)}, {"threads": 4, "gpu_layers": None, "reserved_gpus": True}),
         ({"isolation": Ray(gpus=0.25), "replicas": 8}, {"neighbours": 4}),
     ],
 )

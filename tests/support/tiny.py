@@ -41,7 +41,18 @@ def byte_token(byte):
 
 
 class Builder:
-    def __init__(self, path, architecture, layers, seed, *, width=WIDTH, extra_tokens=(), add_bos=False):
+    def __init__(
+        self,
+        path,
+        architecture,
+        layers,
+        seed,
+        *,
+        width=WIDTH,
+        extra_tokens=(),
+        add_bos=False,
+        template=CHATML,
+    ):
         self.architecture, self.width = architecture, width
         self.random = np.random.default_rng(seed)
         self.writer = gguf.GGUFWriter(path, architecture)
@@ -52,7 +63,8 @@ class Builder:
             "attention.", head_count=HEADS, head_count_kv=KV_HEADS, key_length=HEAD, value_length=HEAD
         )
         self.writer.add_layer_norm_rms_eps(1e-6)
-        self.writer.add_chat_template(CHATML)
+        if template:
+            self.writer.add_chat_template(template)
         self._add_vocabulary(extra_tokens, add_bos)
 
     def numbers(self, prefix="", **values):
@@ -117,8 +129,10 @@ class Builder:
         self.add("", {"token_embd": embeddings, "output": output} | self.norms("output_norm"))
 
 
-def write_dense(path: Path, seed=1, *, metadata=None, **options):
+def write_dense(path: Path, seed=1, *, metadata=None, pooling_type=None, **options):
     model = Builder(path, "llama", 2, seed, **options)
+    if pooling_type is not None:
+        model.numbers(pooling_type=pooling_type)
     for key, value in (metadata or {}).items():
         model.writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for layer in range(2):

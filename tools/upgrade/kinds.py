@@ -75,7 +75,7 @@ def _watch(note: Callable[[str], None]) -> None:
         if speculation:
             note(speculation)  # Before the call, which is where a broken head fails.
         original(self, model, parameters, head)
-        memory = "hybrid" if self.recurrent else "sliding window" if model.sliding_window else "dense"
+        memory = "hybrid" if model.recurrent else "sliding window" if model.sliding_window else "dense"
         kinds[id(self)] = speculation or memory
 
     def run(original: Callable[..., Any], self: _native.Context, *arguments: Any, **options: Any) -> Any:

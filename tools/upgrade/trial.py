@@ -37,6 +37,7 @@ class Trial:
     def test(self, prefix: Path, arguments: Sequence[str]) -> results.Results:
         journal = self.folder / "journal.jsonl"
         options = ["-q", "-p", "tools.upgrade.kinds", f"--journal={journal}", f"--ignore={OWN_TESTS}"]
+        options += ["-m", "not ray and not installs and not gpu"]  # So every architecture is run too.
         # In workers, so that an abort inside llama.cpp fails one test instead of ending the run.
         options += ["--numprocesses=2", "--max-worker-restart=100", *arguments]
         variables = {"llama_ROOT": str(prefix), "OMP_WAIT_POLICY": "passive"}

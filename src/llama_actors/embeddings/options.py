@@ -10,7 +10,7 @@ from llama_actors.hosting.files import ModelFiles
 from llama_actors.hosting.options import UNCHECKED, Hosting, HostingOptions, parse_hosting, pick
 from llama_actors.llama.embedder import Pooling, WorkerSettings
 from llama_actors.llama.hardware import has_gpu
-from llama_actors.llama.weights import tensor_names
+from llama_actors.llama.weights import tensor_sizes
 from llama_actors.validation import checked, checked_text
 
 Overflow: TypeAlias = Literal["raise", "truncate"]
@@ -127,7 +127,7 @@ def _named_pooling(files: ModelFiles) -> Pooling | None:
 
 
 def _has_classifier(files: ModelFiles) -> bool:
-    return any(name.startswith("cls.") for name in tensor_names(files.weights.parts))
+    return any(name.startswith("cls.") for name in tensor_sizes(files.weights.parts))
 
 
 def _pooling(chosen: Pooling | None, files: ModelFiles) -> Pooling:

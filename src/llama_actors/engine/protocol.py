@@ -19,6 +19,9 @@ Signature: TypeAlias = tuple[int, int]
 class WeightsSettings(Struct, frozen=True, kw_only=True):
     parts: tuple[bytes, ...]
     gpu_layers: int | None = None
+    cpu_moe: bool | int | None = None
+    reserved_gpus: bool = False
+    """Whether a cluster has set GPUs aside for this host, so that finding none is a fault."""
     split_mode: str = "layer"
     main_gpu: int = 0
     tensor_split: tuple[float, ...] = ()

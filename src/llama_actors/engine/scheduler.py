@@ -102,9 +102,12 @@ class Admission:
         return job.request.request
 
     def _fits(self, job: Job) -> bool:
-        promised = sum(_cells_to_come(other) for other in self.admitted)
-        needed = len(job.tokens) if job.was_paused else _cells_to_come(job)
+        promised = sum(map(self._cells_to_come, self.admitted))
+        needed = len(job.tokens) if job.was_paused else self._cells_to_come(job)
         return promised + needed + min(job.allowance, _HEADROOM_TOKENS) <= self._cache.reclaimable_cells()
+
+    def _cells_to_come(self, job: Job) -> int:
+        return job.remaining - (job.leader[1] if job.leader and self._cache.shares else 0)
 
     def _elect_leader(self, job: Job, earlier: list[Job]) -> tuple[Job, int] | None:
         candidates = [
@@ -126,10 +129,6 @@ class Admission:
         if self._cache.seat(job):
             job.leader, job.announced = None, False
             job.start_sampling()
-
-
-def _cells_to_come(job: Job) -> int:
-    return job.remaining - (job.leader[1] if job.leader else 0)
 
 
 TILE_ROWS = 64

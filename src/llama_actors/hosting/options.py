@@ -109,13 +109,14 @@ def parse_hosting(source: object, options: Mapping[str, Any]) -> Hosting:
         _check_servers(servers, options)
     match isolation := options.get("isolation", "process" if replicas > 1 or servers else "thread"):
         case "thread" | "process":
-            defaults = {"threads": max(usable_cores() // replicas, 1), "neighbours": replicas}
+            defaults: dict[str, Any] = {"threads": max(usable_cores() // replicas, 1), "neighbours": replicas}
         case Ray(cpus=cpus, gpus=gpus):
             cpus = options.get("threads", 1) if cpus is None else cpus
             isolation = replace(isolation, cpus=cpus)
             defaults = {
                 "threads": max(int(cpus), 1),
-                "gpu_layers": -1 if gpus or servers else 0,
+                "gpu_layers": None if gpus or servers else 0,
+                "reserved_gpus": gpus > 0,
                 "neighbours": min(replicas, int(1 / gpus)) if 0 < gpus < 1 else 1,
             }
         case _:

@@ -1,5 +1,6 @@
 """llama.cpp under an engine: the weights that a host opens contexts on, and a context as a backend."""
 
+import dataclasses
 import hashlib
 import os
 import threading
@@ -27,6 +28,8 @@ from llama_actors.engine.protocol import (
 )
 from llama_actors.errors import LoadError
 from llama_actors.llama import hardware
+from llama_actors.llama.abilities import probe
+from llama_actors.llama.fitting import LEAST_CACHE_TOKENS
 from llama_actors.llama.hardware import choose_gpus, room_for_cache
 from llama_actors.llama.rpc import leaving_if_stalled
 from llama_actors.llama.weights import Loaded, check_files, identity, load_weights
@@ -84,6 +87,7 @@ class LlamaWeights:
         self._loaded: Loaded | None = None
         self._grammars_lock = threading.Lock()
         self._grammars: GrammarCompiler | None = None
+        self._log: list[Logged] = []
 
     @property
     def loaded_percent(self) -> int:
@@ -99,27 +103,32 @@ class LlamaWeights:
         self._loaded = self._grammars = None
 
     def drain_log(self) -> list[Logged]:
-        return [Logged(_LEVELS[level], "llama.cpp", {"line": line}) for level, line in _native.drain_log()]
+        own, self._log = self._log, []
+        return own + [
+            Logged(_LEVELS[level], "llama.cpp", {"line": line}) for level, line in _native.drain_log()
+        ]
 
     def grammars(self) -> GrammarCompiler:
         with self._grammars_lock:
             if self._grammars is None:
                 assert self._loaded
-                model, _ = self._loaded
+                model = self._loaded.model
                 pieces = [model.piece(token, special=True) for token in range(model.vocabulary_size)]
                 tokenize = partial(model.tokenize, special=False)
                 self._grammars = GrammarCompiler(pieces, model.control_tokens(), model.end_tokens(), tokenize)
             return self._grammars
 
     @contextmanager
-    def exclusively(self) -> Iterator[Loaded]:
+    def exclusively(self, first_context: _native.ContextParameters | None = None) -> Iterator[Loaded]:
         """Lend the weights to one thread. What llama.cpp refuses becomes a `LoadError`."""
         with self._lock:
             check_files(self.settings)
             if self._loaded is None:
-                loaded = load_weights(self.settings, self._monitor)
+                loaded = load_weights(self.settings, self._monitor, first_context)
                 check_files(self.settings)  # Loading takes long enough for a file to change under it.
                 self._loaded = loaded
+                if loaded.gpus:
+                    self._log.append(Logged("info", "model placed", loaded.describe()))
             try:
                 with leaving_if_stalled(self.settings, self._monitor):
                     yield self._loaded
@@ -130,36 +139,34 @@ class LlamaWeights:
                 raise LoadError(f"cannot open {os.fsdecode(self.settings.parts[0])}: {reason}") from None
 
     def open(self, settings: ContextSettings) -> LlamaContext:
-        with self.exclusively() as (model, head):
+        with self.exclusively(_least_parameters(settings)) as loaded:
             check_files(settings)
-            context = self._open(model, head, settings)
+            context = self._open(loaded, settings)
             check_files(settings)  # The adapters were read just now.
             return context
 
-    def _open(
-        self, model: _native.Model, head: _native.Model | None, settings: ContextSettings
-    ) -> LlamaContext:
+    def _open(self, loaded: Loaded, settings: ContextSettings) -> LlamaContext:
+        model, placement = loaded.model, loaded.placement
         parameters = _parameters(settings)
-        bytes_per_token, recurrent_bytes, window_bytes = _measure(model, parameters)
-        if head:
-            try:  # This small context has just worked without the head, so a failure is the head's.
-                _native.Context(model, parameters, head)
-            except _native.NativeError as error:
-                raise ValueError(f"{error}; give this model's own head, or set speculation='off'") from None
-        drafts = settings.draft_tokens
+        findings = probe(model, parameters)
+        abilities = findings.abilities
+        if settings.draft_tokens and not abilities.takes_drafts_back:
+            raise LoadError("llama.cpp cannot take drafts back on this architecture; set speculation='off'")
+        head = self._usable_head(loaded, parameters)
+        drafts = settings.draft_tokens if abilities.takes_drafts_back else 0
         if drafts is None:
-            drafts = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if head or recurrent_bytes else _ADAPTIVE_DRAFT_TOKENS
-        footprint = hardware.Footprint(bytes_per_token, recurrent_bytes * (1 + drafts) + window_bytes)
+            drafts = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if head or model.recurrent else _ADAPTIVE_DRAFT_TOKENS
+
         memory_bytes = hardware.memory_bytes()
-        gpus = choose_gpus(self.settings, _native.devices())
         room = room_for_cache(
-            self.settings,
-            gpus,
+            replace(self.settings, gpu_layers=placement.gpu_layers, tensor_split=placement.tensor_split),
+            choose_gpus(self.settings, _native.devices()),
             layers=model.layers,
-            weights_bytes=model.size_bytes,
+            weights_bytes=loaded.offloadable_bytes,
             memory_bytes=memory_bytes,
+            working_bytes=loaded.needs.compute_bytes,
         )
-        drafting = replace(settings, draft_tokens=drafts)
+        footprint, drafting = findings.footprint(drafts), replace(settings, draft_tokens=drafts)
         sizes = hardware.choose_sizes(drafting, model.trained_context, footprint, room.budget_bytes)
         hardware.check_fits(sizes, footprint, room)
 
@@ -168,8 +175,6 @@ class LlamaWeights:
         parameters.draft_tokens = drafts
         parameters.batch_size = sizes.batch_size
         context = LlamaContext(model, parameters, head)
-        if settings.draft_tokens and not context.max_drafts:
-            raise LoadError("llama.cpp cannot take drafts back on this architecture; set speculation='off'")
         ram_cache_bytes = settings.ram_cache_bytes
         if ram_cache_bytes is None:
             ram_cache_bytes = min(1 << 30, memory_bytes // 16 // self.settings.neighbours)
@@ -177,30 +182,51 @@ class LlamaWeights:
             sizes,
             threads=parameters.threads,
             ram_cache_bytes=ram_cache_bytes,
-            on_cpu=self.settings.gpu_layers == 0 or not gpus,
-            cache=CacheAbilities(
-                memory="recurrent"
-                if context.recurrent
-                else "sliding_window"
-                if model.sliding_window
-                else "attention",
-                rewinds=context.rewindable,
-            ),
+            on_cpu=not placement.gpu_layers,
+            # A head carries state from one token to the next.
+            cache=dataclasses.replace(abilities, rewinds=False) if head else abilities,
             drafter=("mtp" if head else "prompt_lookup") if context.max_drafts else None,
             draft_tokens=context.max_drafts,
-            fingerprint=self._fingerprint(context, settings),
+            fingerprint=self._fingerprint(context, settings, sizes, loaded, abilities),
             parameters=model.parameters,
             weights_bytes=model.size_bytes,
+            gpu_layers=placement.gpu_layers,
+            cpu_moe=placement.cpu_moe,
         )
         return context
 
-    def _fingerprint(self, context: _native.Context, settings: ContextSettings) -> str:
+    def _usable_head(self, loaded: Loaded, parameters: _native.ContextParameters) -> _native.Model | None:
+        """A context with these parameters has just worked without the head, so a failure is the head's."""
+        if loaded.head is None:
+            return None
+        try:
+            if _native.Context(loaded.model, parameters, loaded.head).max_drafts:
+                return loaded.head
+            reason = "llama.cpp cannot take drafts back on this architecture"
+        except _native.NativeError as error:
+            reason = str(error)
+        if self.settings.mtp == "required":
+            raise ValueError(f"{reason}; give this model's own head, or set speculation='off'")
+        self._log.append(Logged("info", "MTP head not used", {"reason": reason}))
+        return None
+
+    def _fingerprint(
+        self,
+        context: _native.Context,
+        settings: ContextSettings,
+        sizes: Limits,
+        loaded: Loaded,
+        abilities: CacheAbilities,
+    ) -> str:
         """The native fingerprint covers the state's layout and version. This adds what decides its values."""
         facts = (
             context.fingerprint,
             [identity(path) for path in self.settings.files],
             [(identity(path), scale) for path, scale in settings.adapters],
             (settings.rope_scaling, settings.rope_factor, settings.rope_base, settings.rope_original_context),
+            *[sizes.cache_size] * loaded.has_long_rope,
+            *[sizes.slots]
+            * (not abilities.shares),  # A memory with a stream for each slot saves their number.
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
@@ -215,18 +241,14 @@ def _parameters(settings: ContextSettings) -> _native.ContextParameters:
     return parameters
 
 
-def _measure(model: _native.Model, parameters: _native.ContextParameters) -> tuple[int, int, int]:
-    """Bytes of state for each token, for a slot's recurrent layers, and for its sliding window.
-
-    Architectures lay out their memory in too many ways to compute this. So a small context decodes two
-    tokens, which also pages the weights in and shows at once whether the model can run at all.
-    """
-    probe = _native.Context(model, parameters)
-    whole, partial = [], []
-    for _ in range(2):
-        probe.run([(0, [max(model.bos, 0)], 0)])
-        whole.append(len(probe.save(0)))
-        partial.append(len(probe.checkpoint(0)))
-    window_growth = partial[1] - partial[0]
-    recurrent_bytes = partial[0] if probe.recurrent else 0
-    return whole[1] - whole[0] - window_growth, recurrent_bytes, window_growth * model.sliding_window
+def _least_parameters(settings: ContextSettings) -> _native.ContextParameters:
+    """The sizes that were given, and the least that are useful for the others."""
+    parameters = _parameters(settings)
+    parameters.adapters = []
+    parameters.cache_size = settings.cache_size or settings.context_size or LEAST_CACHE_TOKENS
+    parameters.sequences = settings.slots or 1
+    parameters.batches = True
+    drafts = settings.draft_tokens
+    parameters.draft_tokens = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if drafts is None else drafts
+    parameters.batch_size = max(settings.batch_size, parameters.sequences + parameters.draft_tokens + 1)
+    return parameters

@@ -66,8 +66,8 @@ class PoolHostSpec(HostSpec, frozen=True):
         return PoolHost(self, LlamaWeights(self.weights), emit)
 
     def open(self, weights: LlamaWeights, threads: int) -> _native.Embedder:
-        with weights.exclusively() as (model, _):
-            return _native.Embedder(model, threads=threads, **asdict(self.settings))
+        with weights.exclusively() as loaded:
+            return _native.Embedder(loaded.model, threads=threads, **asdict(self.settings))
 
 
 class PoolHost(ThreadedHost):

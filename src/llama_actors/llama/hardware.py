@@ -45,10 +45,10 @@ def gpus_among(devices: Sequence[Device]) -> list[Device]:
 def choose_gpus(settings: WeightsSettings, devices: Sequence[Device]) -> list[Device]:
     gpus = gpus_among(devices)
     if not gpus:
-        if settings.gpu_layers:
+        if settings.gpu_layers or (settings.gpu_layers is None and settings.reserved_gpus):
+            option = f"gpu_layers={settings.gpu_layers}" if settings.gpu_layers else "Ray(gpus=...)"
             raise LoadError(
-                f"gpu_layers={settings.gpu_layers} needs a GPU, and this build of llama.cpp finds none; "
-                f"leave gpu_layers out, or {GPU_ADVICE}"
+                f"{option} needs a GPU, and this build of llama.cpp finds none; leave it out, or {GPU_ADVICE}"
             )
         return []
     listing = ", ".join(f"{number} is {label(gpu)}" for number, gpu in enumerate(gpus))
@@ -62,17 +62,26 @@ def choose_gpus(settings: WeightsSettings, devices: Sequence[Device]) -> list[De
 
 
 def room_for_cache(
-    settings: WeightsSettings, gpus: Sequence[Device], *, layers: int, weights_bytes: int, memory_bytes: int
+    settings: WeightsSettings,
+    gpus: Sequence[Device],
+    *,
+    layers: int,
+    weights_bytes: int,
+    memory_bytes: int,
+    working_bytes: int = 0,
 ) -> Room:
-    """`gpus` are as they stand with the weights loaded. The cache follows the layers."""
+    """`gpus` are as they stand with the weights loaded. The cache follows the layers.
+
+    `weights_bytes` leaves out experts that stay on the CPU, and each GPU needs `working_bytes` besides.
+    """
     asked = settings.gpu_layers
     # The output layer is the first to go to a GPU, and it has no cache.
     offloaded = 1.0 if asked is None or asked < 0 else min(max(asked - 1, 0) / max(layers, 1), 1.0)
     rooms = []
-    for gpu, share in zip(gpus, _shares(settings, gpus), strict=True):
+    for gpu, share in zip(gpus, shares_of(settings.tensor_split, gpus), strict=True):
         if (part := share * offloaded) and gpu.total_bytes:  # Some report no memory at all.
             # A server's CPU calls all of its memory free, whatever it holds.
-            spare_bytes = max(min(gpu.free_bytes, gpu.total_bytes - weights_bytes * part), 0)
+            spare_bytes = max(min(gpu.free_bytes, gpu.total_bytes - weights_bytes * part) - working_bytes, 0)
             rooms.append(
                 Room(int(_GPU_MEMORY_FACTOR * spare_bytes / part), int(gpu.total_bytes / part), label(gpu))
             )
@@ -87,8 +96,8 @@ def label(device: Device) -> str:
     return f"{device.name} ({device.description.strip()})"
 
 
-def _shares(settings: WeightsSettings, gpus: Sequence[Device]) -> list[float]:
-    given = [*settings.tensor_split, *[0.0] * len(gpus)][: len(gpus)]
+def shares_of(tensor_split: Sequence[float], gpus: Sequence[Device]) -> list[float]:
+    given = [*tensor_split, *[0.0] * len(gpus)][: len(gpus)]
     shares = given if any(given) else [max(gpu.free_bytes, 1.0) for gpu in gpus]
     return [share / sum(shares) for share in shares]
 

@@ -31,8 +31,8 @@ class Tokenizer:
         self.end_tokens = frozenset(vocabulary.end_tokens())
         self.bos_text, self.eos_text = (self._text_of(token) for token in (vocabulary.bos, vocabulary.eos))
 
-        controls = {*vocabulary.control_tokens(), *self.end_tokens}
-        self.control_ids = {self._text_of(token): token for token in controls}
+        self.control_tokens = self.end_tokens.union(vocabulary.control_tokens())
+        self.control_ids = {self._text_of(token): token for token in self.control_tokens}
 
         # Some vocabularies also list runs of spaces, or plain words, as user-defined tokens.
         user_defined = (self._text_of(token) for token in vocabulary.user_defined_tokens())
@@ -83,6 +83,9 @@ class Tokenizer:
             tokenize = self._continue if start else self._tokenize
             tokens.extend(tokenize(text[start:end], lambda count: progress(len(tokens) + count)))
         return tokens
+
+    def has_special(self, *texts: str) -> bool:
+        return self._special.issuperset(texts)
 
     def with_bos(self, tokens: list[int]) -> list[int]:
         bos = self._vocabulary.bos

@@ -3,23 +3,22 @@
 import hashlib
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
 from llama_actors import _native
 from llama_actors.engine.protocol import ContextSettings, Signature, WeightsSettings
 from llama_actors.errors import LoadError
+from llama_actors.llama.fitting import Needs, Placement, layers_of, place
 from llama_actors.llama.hardware import choose_gpus
 from llama_actors.llama.rpc import add_servers, leaving_if_stalled
 
 Settings = TypeVar("Settings", WeightsSettings, ContextSettings)
 Vocabulary: TypeAlias = _native.Model
 """A model that was loaded without its tensors."""
-Loaded: TypeAlias = tuple[_native.Model, _native.Model | None]
-"""A model, and whichever model holds its MTP head."""
 
 _UNSUPPORTED_HEADS = ("gemma4-assistant", "eagle3", "dflash")
 """Draft models that read the target's memory or inner layers."""
@@ -31,16 +30,40 @@ _LOADING_ADVICE = {
 """Keyed by words of llama.cpp's log, because it has no error codes."""
 
 
-def load_weights(settings: WeightsSettings, monitor: _native.LoadMonitor) -> Loaded:
+class Loaded(NamedTuple):
+    model: _native.Model
+    head: _native.Model | None
+    """Whichever model holds the MTP head."""
+    placement: Placement
+    offloadable_bytes: int
+    """The weights, without the experts that stay on the CPU."""
+    needs: Needs
+    gpus: Sequence[_native.Device]
+    has_long_rope: bool
+    """If so, llama.cpp chooses between two position encodings by the size of the cache."""
+
+    def describe(self) -> dict[str, str | int]:
+        return {
+            "gpus": ", ".join(f"{gpu.name} with {gpu.free_bytes >> 20} MiB free" for gpu in self.gpus),
+            "layers": self.model.layers + self.model.head_layers + 1,
+            "gpu_layers": self.placement.gpu_layers,
+            "cpu_moe": self.placement.cpu_moe,
+        }
+
+
+def load_weights(
+    settings: WeightsSettings, monitor: _native.LoadMonitor, context: _native.ContextParameters | None
+) -> Loaded:
+    """The GPUs keep room for a context with these parameters."""
     path = settings.parts[0]
-    names = tensor_names(settings.parts)
-    if _has_head(names) and not any(name.startswith("blk.0.") for name in names):
+    sizes = tensor_sizes(settings.parts)
+    if _has_head(sizes) and not any(name.startswith("blk.0.") for name in sizes):
         raise LoadError(
             f"{os.fsdecode(path)} is only an MTP head; open its model with speculation=MTP(head=...)"
         )
     if settings.head is not None:
         _check_sidecar(settings.head)
-    elif settings.mtp == "required" and not _has_head(names):
+    elif settings.mtp == "required" and not _has_head(sizes):
         raise LoadError(
             f"{os.fsdecode(path)} has no MTP head; use a GGUF that kept it, name a sidecar file with "
             "MTP(head=...), or set speculation='auto'"
@@ -48,23 +71,38 @@ def load_weights(settings: WeightsSettings, monitor: _native.LoadMonitor) -> Loa
     if settings.rpc_servers:
         add_servers(settings, monitor)
 
+    with leaving_if_stalled(settings, monitor):
+        gpus = choose_gpus(settings, _native.devices())
+    needs = _needs(path, context) if gpus and context else Needs()
+    layers = layers_of(tensor_sizes((settings.head,)) | sizes if settings.head else sizes)
+    placement = place(settings, layers, gpus, needs)
+
     def load(file: bytes, *, mtp: bool) -> _native.Model:
         with _reading(file), leaving_if_stalled(settings, monitor):
             return _native.Model(
                 file,
                 load_mtp=mtp,
-                devices=[gpu.name for gpu in choose_gpus(settings, _native.devices())],
-                gpu_layers=-1 if settings.gpu_layers is None else settings.gpu_layers,
+                devices=[gpu.name for gpu in gpus],
+                gpu_layers=-1 if placement.gpu_layers == len(layers) else placement.gpu_layers,
                 split_mode=settings.split_mode,
-                tensor_split=settings.tensor_split,
+                tensor_split=placement.tensor_split,
+                cpu_tensors=placement.cpu_tensors,
                 monitor=monitor,
             )
 
-    if settings.head is not None:
-        return load(path, mtp=False), load(settings.head, mtp=True)
-    mtp = settings.mtp != "off" and _has_head(names)
-    model = load(path, mtp=mtp)
-    return model, model if mtp else None
+    has_own_head = settings.head is None and settings.mtp != "off" and _has_head(sizes)
+    model = load(path, mtp=has_own_head)
+    head = load(settings.head, mtp=True) if settings.head else model if has_own_head else None
+    on_cpu_bytes = sum(layer.expert_bytes for layer in layers[: placement.cpu_moe])
+    return Loaded(
+        model,
+        head,
+        placement,
+        model.size_bytes - on_cpu_bytes,
+        needs,
+        gpus,
+        "rope_factors_long.weight" in sizes,
+    )
 
 
 def load_vocabulary(path: bytes) -> Vocabulary:
@@ -72,21 +110,42 @@ def load_vocabulary(path: bytes) -> Vocabulary:
         return _native.Model(path, vocabulary_only=True)
 
 
-def tensor_names(parts: tuple[bytes, ...]) -> list[str]:
+def tensor_sizes(parts: tuple[bytes, ...]) -> dict[str, int]:
     with _reading(parts[0]):
-        return [name for part in parts for name in _native.tensor_names(part)]
+        return {name: size for part in parts for name, size in _native.tensor_sizes(part).items()}
 
 
-def only_embeds(metadata: Mapping[str, str]) -> bool:
+def only_embeds(vocabulary: Vocabulary) -> bool:
+    """A pooling type is 0 for none, and -1 for unspecified, which some files hold as unsigned."""
+    metadata = vocabulary.metadata()
     architecture = metadata["general.architecture"]
-    return (
-        metadata.get(f"{architecture}.attention.causal") == "false"
-        or metadata.get(f"{architecture}.pooling_type", "0") != "0"
-    )
+    pools = metadata.get(f"{architecture}.pooling_type", "0") not in ("0", "-1", str(2**32 - 1))
+    return not vocabulary.diffuses and (pools or metadata.get(f"{architecture}.attention.causal") == "false")
+
+
+def why_it_cannot_generate(vocabulary: Vocabulary) -> str | None:
+    if only_embeds(vocabulary):
+        return (
+            "is an embedding model, and cannot generate text; open a chat or base model, or open this one "
+            "with open_embedder"
+        )
+    if vocabulary.diffuses:
+        return "is a diffusion model, and only models that generate a token at a time are supported"
+    if vocabulary.has_encoder or not vocabulary.has_decoder:
+        return "has an encoder, and only decoder-only models can generate text"
+    return None
+
+
+def _needs(path: bytes, parameters: _native.ContextParameters) -> Needs:
+    """By a dry run, which reads and allocates nothing. If it fails, so will the real one, and say why."""
+    try:
+        return Needs.from_log(_native.Context(_native.Model(path, dry_run=True), parameters).opening_log)
+    except (_native.NativeError, ValueError):
+        return Needs()
 
 
 def _check_sidecar(path: bytes) -> None:
-    if not _has_head(tensor_names((path,))):
+    if not _has_head(tensor_sizes((path,))):
         raise LoadError(f"{os.fsdecode(path)} holds no MTP head; give the sidecar published with this model")
     if (kind := load_vocabulary(path).metadata().get("general.architecture")) in _UNSUPPORTED_HEADS:
         raise LoadError(
@@ -94,7 +153,7 @@ def _check_sidecar(path: bytes) -> None:
         )
 
 
-def _has_head(names: list[str]) -> bool:
+def _has_head(names: Iterable[str]) -> bool:
     return any("nextn." in name for name in names)
 
 

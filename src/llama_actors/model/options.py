@@ -62,6 +62,7 @@ class ModelOptions(HostingOptions, total=False):
     max_queue: _Count | None
     speculation: Literal["auto", "off"] | MTP | PromptLookup | None
 
+    cpu_moe: bool | Annotated[int, Meta(ge=0, le=1 << 20)] | None
     split_mode: Literal["none", "layer", "row"] | None
     main_gpu: Annotated[int, Meta(ge=0, le=15)] | None
     tensor_split: Annotated[Sequence[Annotated[float, Meta(ge=0, le=1e30)]], Meta(max_length=16)] | None

@@ -117,6 +117,7 @@ class PrefixCache:
     ) -> None:
         self._backend = backend
         self._limits = backend.limits
+        self.shares = backend.limits.cache.shares
         self._slots = Slots(self._limits.slots, self._limits.cache_size)
         self._ram = SnapshotIndex[Snapshot]()
         self._folder = folder
@@ -249,7 +250,7 @@ class PrefixCache:
             saved += filter(None, [claim.fetch.result()])
         elif self._folder:
             saved += self._folder.near(self._limits.fingerprint, claim.scope, claim.tokens)
-        room = self.reclaimable_cells() if saved else 0
+        room = self.reclaimable_cells() if saved or not self.shares else 0
         advantage = _RESTORE_ADVANTAGE_ON_CPU if self._limits.on_cpu else _RESTORE_ADVANTAGE_ON_GPU
 
         best: Prefix | None = None
@@ -258,7 +259,7 @@ class PrefixCache:
         in_slots.sort(key=lambda slot: (slot.busy, slot.owner != claim.owner))
         for prefix in [*in_slots, *saved]:
             gain = prefix.usable(claim.tokens, rewindable=self._limits.cache.rewinds) - best_length
-            size = 0 if isinstance(prefix, Slot) else len(prefix.tokens)
+            size = 0 if isinstance(prefix, Slot) and (self.shares or not prefix.busy) else len(prefix.tokens)
             cost = 0 if isinstance(best, Snapshot | SnapshotFile) else size // advantage
             if gain > cost and size <= room:
                 best, best_length = prefix, best_length + gain
@@ -290,21 +291,27 @@ class PrefixCache:
         return slot
 
     def _fill(self, slot: Slot, source: Prefix | None, length: int) -> None:
-        if isinstance(source, Slot) and source is not slot:
+        if isinstance(source, Slot) and source is not slot and not self.shares:
+            state = self._backend.save(source.index)
+            self._restore(slot, Snapshot(source.scope, None, source.tokens[:], state, source.checkpoints))
+        elif isinstance(source, Slot) and source is not slot:
             self._backend.copy(source.index, slot.index)
             self._slots.copy(source, slot)
         elif isinstance(source, Snapshot):
-            self._rewind(slot, 0)
-            self.make_room(len(source.tokens))
-            self._backend.restore(slot.index, source.state)
-            self._slots.extend(slot, source.tokens)
-            slot.checkpoints = source.checkpoints.copy()
+            self._restore(slot, source)
             self._ram.touch(source)
             if length == len(source.tokens) and not source.owner:  # The slot now holds all of it.
                 self._ram.discard(source)
         self._rewind(slot, length)
         if isinstance(source, Snapshot) and self._limits.cache.rewinds:
             self._deduplicate(slot, source.scope)
+
+    def _restore(self, slot: Slot, snapshot: Snapshot) -> None:
+        self._rewind(slot, 0)
+        self.make_room(len(snapshot.tokens))
+        self._backend.restore(slot.index, snapshot.state)
+        self._slots.extend(slot, snapshot.tokens)
+        slot.checkpoints = snapshot.checkpoints.copy()
 
     def _deduplicate(self, slot: Slot, scope: str) -> None:
         """A restored copy of a system prompt would take cells, and attention would read every copy."""
