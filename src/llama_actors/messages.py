@@ -167,6 +167,8 @@ class _Message(msgspec.Struct):
     content: str | list[_Part] | msgspec.UnsetType | None = msgspec.UNSET
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    """vLLM's, Ollama's and OpenRouter's name for it. Some clients keep settings there instead."""
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
@@ -189,7 +191,7 @@ def _as_message(where: str, item: Message | Mapping[str, Any]) -> Message:
         for part in content:
             if part.type != "text":
                 raise ValueError(f"{where} has content of type {part.type!r}, and only 'text' is supported")
-        content = "".join(part.text for part in content)
+        content = "\n".join(part.text for part in content)
     try:
         calls = tuple(
             ToolCall(call.function.name, arguments=_arguments(call), id=call.id or "")
@@ -204,7 +206,7 @@ def _as_message(where: str, item: Message | Mapping[str, Any]) -> Message:
         given.role,
         content or "",
         name=given.name,
-        reasoning=given.reasoning_content or "",
+        reasoning=given.reasoning_content or (given.reasoning if isinstance(given.reasoning, str) else ""),
         tool_calls=calls,
         tool_call_id=given.tool_call_id,
     )

@@ -114,6 +114,22 @@ def test_a_closed_pipe_and_ctrl_c_end_it_quietly(dense, ending, status):
         assert (process.stderr.read(), process.wait()) == (b"", status)
 
 
+def test_info_shows_what_was_detected(command, hybrid):
+    rows = dict(line.split("\t") for line in command("info", hybrid, "--probe")[1].splitlines())
+    expected = {
+        "system role": "anywhere",
+        "developer role": "as system",
+        "tool calls": "generic",
+        "reasoning": "none",
+        "drafter": "mtp",
+        "cache": "recurrent",
+        "cache rewinds": "no",
+        "cache shares": "yes",
+    }
+    assert rows.items() >= expected.items()
+    assert rows["call format"].startswith(r"<tool_call>\n{")
+
+
 def test_pull_info_and_doctor_describe_what_is_here(command, dense, tmp_path):
     assert command("pull", dense) == (0, f"{dense}\n", "")
     assert {"architecture\tllama", "trained context\t8192"} <= {*command("info", dense)[1].splitlines()}

@@ -6,7 +6,6 @@ from itertools import groupby
 from typing import Any
 
 from llama_actors.chat.formats.format import choose_format
-from llama_actors.chat.template import ChatTemplate
 from llama_actors.messages import Message, ToolCall, as_dict
 
 QUESTION = Message("user", "Rain in Oslo?")
@@ -19,6 +18,10 @@ def tool(name: str, required: tuple[str, ...] = (), **properties: Any) -> dict[s
         "type": "function",
         "function": {"name": name, "parameters": schema | {"additionalProperties": False}},
     }
+
+
+def strict(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool | {"function": tool["function"] | {"strict": True}}
 
 
 TOOLS = [
@@ -55,6 +58,7 @@ def _calls(call: str, between: str = "") -> str:
 
 
 _THINK = r"{% if m.reasoning_content %}{{ '<think>\n' + m.reasoning_content + '\n</think>\n\n' }}{% endif %}"
+_SHORT_ID = "{{ raise_exception('a bad id') if c.id | length != 9 else '' }}"
 _XML_ARGUMENTS = (
     "{% for key, value in f.arguments | items %}<parameter={{ key }}>\n"
     "{{ value | tojson if value is iterable and value is not string else value }}\n</parameter>\n{% endfor %}"
@@ -78,18 +82,19 @@ TEMPLATES = {
         opening="<turn>assistant:<think>\n",
     ),
     "llama3": _template(
-        "{{ m.content }}" + _calls("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"),
+        "{{ raise_exception('one call only') if m.tool_calls | length > 1 else m.content }}"
+        + _calls("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"),
         header="{{ '<|start_header_id|>ipython' if m.role == 'tool' else '<|start_header_id|>' + m.role }}:",
         opening="<|start_header_id|>assistant:",
     ),
     "mistral": _template(
         "{% if m.content is string %}{{ m.content }}{% else %}"
         "[THINK]{{ m.content[0].thinking }}[/THINK]{{ m.content[1].text }}{% endif %}"
-        + _calls("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}")
+        + _calls(_SHORT_ID + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}")
     ),
     "mistral-list": _template(
         "{{ m.content }}{% if m.tool_calls %}[TOOL_CALLS]["
-        + _calls("{{ dict(f, id=c.id) | tojson }}", ", ")
+        + _calls(_SHORT_ID + "{{ dict(f, id=c.id) | tojson }}", ", ")
         + "]{% endif %}"
     ),
     "gemma4": _GEMMA_VALUE
@@ -125,7 +130,6 @@ def merged(parts: list[Any]) -> list[Any]:
 class Family:
     def __init__(self, name: str) -> None:
         self.format = choose_format(TEMPLATES[name])
-        self.template = ChatTemplate(TEMPLATES[name])
         self.reasons = name in ("hermes", "qwen-xml", "mistral", "gemma4", "gpt-oss")
         self.most_calls = 1 if name in ("llama3", "gpt-oss") else 3
 
@@ -142,12 +146,15 @@ class Family:
     def parsed(
         self, *pieces: str, tools: Any = TOOLS, prompt: str | None = None, answer: bool = False
     ) -> list[Any]:
-        parser = self.format.parser(self.prompt if prompt is None else prompt, tools, answer)
+        parser = self.format.parser(self.position(prompt), tools, answer)
         return merged([part for piece in pieces for part in parser.feed(piece)] + parser.finish())
+
+    def position(self, prompt: str | None = None) -> str:
+        return self.format.layout.position(self.prompt if prompt is None else prompt)
 
     def _render(self, messages: list[Message], **variables: Any) -> str:
         prepared = self.format.prepare([as_dict(message) for message in messages], TOOLS, None)
-        return self.template.render(**prepared, **variables)
+        return self.format.adapted.template.render(**prepared, **variables)
 
 
 family = cache(Family)

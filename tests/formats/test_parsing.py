@@ -81,7 +81,7 @@ def test_a_reply_without_markers_comes_through_unchanged(name, tools, reply):
 def test_a_call_that_is_cut_short_comes_out_as_text(name):
     model = family(name)
     call = model.written(calls=(OSLO,)).removeprefix("\n</think>\n\n")
-    for end in range(1, len(call)):
+    for end in range(1, len(call) - (name == "mistral-list")):  # The list's own bracket is not the call's.
         assert model.parsed(call[:end], prompt="") == [Text(call[:end])]
 
 
@@ -113,19 +113,19 @@ def test_markers_inside_a_constrained_answer_do_not_split_it(name):
 
 
 def test_only_what_may_precede_a_call_is_held_back():
-    parser = family("hermes").format.parser("", TOOLS)
+    parser = family("hermes").format.parser("start", TOOLS)
     assert parser.feed("a <b") == [Text("a <b")]
     assert parser.feed("c <tool") == [Text("c")]
     assert parser.feed("s") == [Text(" <tools")]
 
 
 def test_without_tools_each_piece_passes_at_once():
-    parser = family("generic").format.parser("", None)
+    parser = family("generic").format.parser("start", None)
     assert [parser.feed(piece) for piece in (" ", "<", "a\n")] == [[Text(" ")], [Text("<")], [Text("a\n")]]
 
 
 def test_llama_streams_json_that_is_no_call():
-    assert family("llama3").format.parser("", TOOLS).feed('{"city": "Os')[-1] == Text('"city": "Os')
+    assert family("llama3").format.parser("start", TOOLS).feed('{"city": "Os')[-1] == Text('"city": "Os')
 
 
 def test_llama_reads_calls_after_its_python_tag():
@@ -188,6 +188,6 @@ def test_xml_arguments_keep_their_types_when_required_is_no_list(required):
 
 def test_each_call_gets_an_id_of_its_own():
     model = family("hermes")
-    first, second = model.format.parser("", TOOLS).feed(model.written(calls=(OSLO, OSLO)))
+    first, second = model.format.parser("start", TOOLS).feed(model.written(calls=(OSLO, OSLO)))
     assert re.fullmatch("[A-Za-z0-9]{9}", first.id)
     assert first.id != second.id

@@ -4,8 +4,10 @@ import re
 import pytest
 
 from llama_actors.chat.formats.format import choose_format
+from llama_actors.chat.formats.history import with_instructions_placed
 from llama_actors.messages import Message, ToolCall, as_dict
-from tests.formats.families import QUESTION, TEMPLATES, TOOLS, family
+from llama_actors.replies import Text
+from tests.formats.families import QUESTION, TEMPLATES, TOOLS, family, merged
 
 CALLS = (ToolCall("forecast", arguments={"city": "Oslo"}, id="call_a"), ToolCall("fore", id="call_b"))
 ROUND = [
@@ -24,21 +26,59 @@ def prepared(name):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_the_format_is_chosen_from_the_template(name):
-    assert family(name).format.name == name
+def test_calls_are_native_wherever_the_template_writes_them(name):
+    assert family(name).format.tools == ("generic" if name == "generic" else "native")
 
 
-@pytest.mark.parametrize("source", [None, "{% if", "{{ 1 / 0 }}"])
-def test_a_missing_or_broken_template_has_nothing_to_parse(source):
-    assert choose_format(source).markers == ()
+@pytest.mark.parametrize("source", ["", "{{ 1 / 0 }}", "{{ messages }}", "0 1 2"])
+def test_a_template_that_shows_no_chat_has_nothing_to_parse(source):
+    format = choose_format(source)
+    assert (format.tools, format.markers) == ("generic", ())
 
 
-def test_an_unknown_format_is_refused_only_when_tools_are_asked_for():
-    unknown = choose_format(TEMPLATES["hermes"].replace("{{ f | tojson }}", "{{ f.name }}()"))
-    assert unknown.prepare(ROUND[:1], None, None) == {"messages": ROUND[:1], "tools": None}
-    assert unknown.markers == ("<think>", "</think>")
-    with pytest.raises(ValueError, match="format that is not supported"):
-        unknown.prepare(ROUND[:1], TOOLS, None)
+def test_calls_that_cannot_be_read_back_are_generic():
+    format = choose_format(TEMPLATES["hermes"].replace("{{ f | tojson }}", "{{ f.name }}()"))
+    assert (format.tools, format.markers) == ("generic", ("<think>", "</think>"))
+
+
+def test_a_call_that_begins_with_an_end_token_is_not_native():
+    assert choose_format(TEMPLATES["hermes"], end_tokens=["<tool_call>"]).tools == "generic"
+
+
+def test_a_family_that_nobody_has_seen_needs_no_code():
+    call = (
+        "<run {{ f.name }} #{{ loop.index }}>{% for key, value in f.arguments | items %}"
+        "<put {{ key }}|>{{ value }}</put>{% endfor %}</run>"
+    )
+    format = choose_format(TEMPLATES["hermes"].replace("<tool_call>\n{{ f | tojson }}\n</tool_call>", call))
+    parser = format.parser("start", TOOLS)
+    parts = parser.feed("So: <run forecast #1><put city|>7</put><put days|>7</put></run>")
+    assert merged(parts) == [Text("So:"), ToolCall("forecast", arguments={"city": "7", "days": 7})]
+
+
+@pytest.mark.parametrize(
+    ("roles", "place", "expected"),
+    [
+        ("ssuasu", "anywhere", ["s0", "s1", "u2", "a3", "s4", "u5"]),
+        ("ssuasu", "first", ["s01", "u2", "a3", "u45"]),
+        ("ssuasu", "nowhere", ["u012", "a3", "u45"]),
+        ("usats", "first", ["u01", "a2", "t34"]),
+        ("sauas", "nowhere", ["u0", "a1", "u2", "a3", "u4"]),
+    ],
+)
+def test_instructions_keep_their_order_where_a_template_has_no_place_for_them(roles, place, expected):
+    names = {name[0]: name for name in ("system", "user", "assistant", "tool")}
+    messages = [{"role": names[role], "content": str(at)} for at, role in enumerate(roles)]
+    placed = with_instructions_placed(messages, place)
+    assert [each["role"][0] + each["content"].replace("\n\n", "") for each in placed] == expected
+
+
+def test_a_template_that_loops_over_parts_gets_them():
+    looping = "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    format = choose_format(TEMPLATES["generic"].replace("{{ m.content }}", looping))
+    chat = [Message("system", "Be brief."), QUESTION, Message("assistant", "Yes."), QUESTION]
+    prompt = format.adapted.template.render(**format.prepare(list(map(as_dict, chat)), None, None))
+    assert prompt == "".join(f"<turn>{each.role}:{each.content}<stop>" for each in chat)
 
 
 @pytest.mark.parametrize("thinking", [True, False])

@@ -193,9 +193,9 @@ def test_a_grammar_that_repeats_a_large_schema_for_each_parameter_is_refused():
         },
         "$defs": {"a": {"description": MEGABYTE[:900_000]}},
     }
-    offered = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    offered = [{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": True}}]
     with pytest.raises(InvalidConstraint, match="grammar is larger than the limit"):
-        family("qwen-xml").format.grammar("", offered, "required", False, {})
+        family("qwen-xml").format.grammar("start", offered, "required", False, {})
 
 
 def test_large_constraints_are_not_kept():

@@ -39,6 +39,16 @@ async def streamed(client, **fields):
 both_ways = pytest.mark.parametrize("ask", [whole, streamed])
 
 
+async def test_a_last_message_is_continued_when_asked_as_vllm_clients_ask(client):
+    messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+    continued = await whole(client, messages=messages, extra_body=fields)
+    opened = await whole(client, messages=HELLO)
+    assert continued.usage.prompt_tokens == opened.usage.prompt_tokens + len("Well,")
+    with pytest.raises(openai.BadRequestError, match="add_generation_prompt"):
+        await whole(client, messages=messages, extra_body={"add_generation_prompt": False})
+
+
 @both_ways
 @pytest.mark.parametrize(
     "options",

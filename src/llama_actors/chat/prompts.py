@@ -1,5 +1,6 @@
 """Makes each round's prompt, and the grammar and parser for its reply, in worker threads."""
 
+import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,17 +11,22 @@ from typing import TYPE_CHECKING, Any
 from llama_actors.actors.tasks import ThreadLimit, in_thread
 from llama_actors.chat.tools import Toolbox
 from llama_actors.constraints.constraint import Constraint, check, compose, json_grammar
+from llama_actors.engine.cache.index import common_length, pack
 from llama_actors.errors import ContextOverflow
 from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.messages import MOST_CHARACTERS, Message, as_dict, check_size, size_of
 
 if TYPE_CHECKING:
     from llama_actors.chat.formats.format import Format
+    from llama_actors.chat.formats.layout import Position
     from llama_actors.chat.formats.reader import Parser
-    from llama_actors.chat.template import ChatTemplate
 
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _LONG_CHARACTERS = 1 << 16
-_TAIL_CHARACTERS = 256
+_NEXT_TURN = (Message("assistant", "…"), Message("user", "…"))
 _SPARE_TOKENS = 1 << 16
 """A prompt is counted to its end if it has at most twice the context's tokens, and these."""
 
@@ -30,8 +36,8 @@ class Prompt:
     tokens: list[int]
     boundaries: tuple[int, ...]
     """Where a later prompt is likely to part from this one."""
-    tail: str | None = None
-    """The end of a chat's text, still masked, which shows whether the template opened a reasoning block."""
+    position: "Position | None" = None
+    """Where in the reply a chat's prompt ends."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +51,7 @@ class Shaping:
     """How many more times tools may be run."""
     thinking: bool | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
 
     @property
     def schemas(self) -> list[dict[str, Any]] | None:
@@ -52,7 +59,9 @@ class Shaping:
 
     @property
     def needs_template(self) -> bool:
-        return bool(self.toolbox or self.variables) or self.thinking is not None
+        return (
+            bool(self.toolbox or self.variables or self.continue_final_message) or self.thinking is not None
+        )
 
     @property
     def forces_call(self) -> bool:
@@ -61,7 +70,8 @@ class Shaping:
     def after_tools(self) -> "Shaping":
         """A forced call is made once. When the rounds are spent, the model has to answer."""
         left = self.max_tool_rounds - 1
-        return replace(self, tool_choice="auto" if left else "none", max_tool_rounds=left)
+        choice = "auto" if left else "none"
+        return replace(self, tool_choice=choice, max_tool_rounds=left, continue_final_message=False)
 
 
 PLAIN = Shaping()
@@ -77,6 +87,12 @@ class Expectation:
     markers: tuple[int, ...] = ()
 
 
+def own_template(metadata: Mapping[str, str], tokenizer: Tokenizer) -> str | None:
+    """The file's, or else ChatML if its vocabulary has those tokens."""
+    fallback = CHATML if tokenizer.has_special("<|im_start|>", "<|im_end|>") else None
+    return metadata.get("tokenizer.chat_template", fallback)
+
+
 class Prompts:
     """Renders and tokenizes for one model. When a caller is cancelled, its work stops."""
 
@@ -85,6 +101,8 @@ class Prompts:
         self.source = template
         self.context_size = sys.maxsize
         """Set once the model has opened, so that a prompt that cannot fit is refused early."""
+        self.rewinds = True
+        """Set then too. A model that cannot rewind needs a checkpoint wherever a later prompt will part."""
         # One at a time keeps requests in the order they were made. Long texts have a queue of their own.
         self._short, self._long = ThreadLimit(1), ThreadLimit(1)
         self.grammar_threads = ThreadLimit(4)
@@ -92,14 +110,14 @@ class Prompts:
     async def warm_up(self) -> None:
         """Compile the template ahead of the first chat. A fault in it is for each chat to report."""
         with suppress(ValueError):
-            await in_thread(lambda: (self.template, self.format), self._short)
+            await in_thread(lambda: self.format, self._short)
 
     async def chat(self, messages: Sequence[Message], shaping: Shaping = PLAIN) -> Prompt:
         if not messages:
             raise ValueError("a chat needs at least one message")
         # The event loop counts only far enough to choose a queue. The worker thread counts the rest.
         size = size_of((messages, shaping.schemas, shaping.variables), _LONG_CHARACTERS)
-        return await in_thread(lambda: self._render(messages, shaping), self._queue_for(size))
+        return await in_thread(lambda: self._chat(messages, shaping), self._queue_for(size))
 
     async def raw(self, prompt: str | list[int]) -> Prompt:
         if isinstance(prompt, str):
@@ -125,60 +143,97 @@ class Prompts:
         work = partial(self.tokenizer.decode, tokens, special=special)
         return await in_thread(work, self._queue_for(len(tokens)))
 
+    async def control_tokens_in(self, texts: Sequence[str]) -> tuple[int, ...]:
+        tokens = await self.tokenize("\n".join(texts), special=True) if texts else ()
+        return tuple(self.tokenizer.control_tokens.intersection(tokens))
+
     @cached_property
-    def template(self) -> "ChatTemplate":
-        from llama_actors.chat.template import ChatTemplate  # Jinja2 is slow to import.
+    def format(self) -> "Format":
+        from llama_actors.chat.formats.format import choose_format  # Jinja2 is slow to import.
 
         if self.source is None:
             raise ValueError(
                 "this model has no chat template; use complete(), or open it with chat_template=..."
             )
-        return ChatTemplate(self.source)
+        control_ids = self.tokenizer.control_ids
+        end_tokens = [text for text, token in control_ids.items() if token in self.tokenizer.end_tokens]
+        return choose_format(self.source, control_ids, end_tokens)
 
-    @cached_property
-    def format(self) -> "Format":
-        from llama_actors.chat.formats.format import choose_format
-
-        return choose_format(self.source)
-
-    def _render(self, messages: Sequence[Message], shaping: Shaping) -> Prompt:
+    def _chat(self, messages: Sequence[Message], shaping: Shaping) -> Prompt:
         check_size((messages, shaping.schemas, shaping.variables))
-        tokenizer, template = self.tokenizer, self.template
-        prepared = self.format.prepare(
-            [as_dict(message) for message in messages], shaping.schemas, shaping.thinking
-        )
+        if shaping.continue_final_message:
+            text = self._render_unfinished(messages, shaping)
+        else:
+            text = self._render(messages, shaping)
+        if not (tokens := self._encode(text)):
+            raise ValueError("the chat template made an empty prompt of these messages")
+        position = "answer" if shaping.continue_final_message else self.format.layout.position(text)
+        return Prompt(tokens, self._boundaries(tokens, messages, shaping), position)
+
+    def _render(self, messages: Sequence[Message], shaping: Shaping, *, opens_reply: bool = True) -> str:
+        """The text is masked."""
+        tokenizer, dicts = self.tokenizer, [as_dict(message) for message in messages]
         fixed = {
-            "add_generation_prompt": True,
+            "add_generation_prompt": opens_reply,
             "bos_token": tokenizer.bos_text,
             "eos_token": tokenizer.eos_text,
         }
+
+        def render(format: "Format") -> str:
+            prepared = format.prepare(dicts, shaping.schemas, shaping.thinking)
+            return format.adapted.template.render(**tokenizer.mask({**shaping.variables, **prepared}) | fixed)
+
         try:
-            text = template.render(**tokenizer.mask({**shaping.variables, **prepared}) | fixed)
+            return render(self.format)
         except ValueError as error:
+            if shaping.schemas and self.format.tools == "native":
+                with suppress(ValueError):  # Templates that take schemas apart fail on many valid ones.
+                    return render(replace(self.format, tools="described"))
             raise ValueError(tokenizer.unmask(str(error))) from None
-        tokens = self._encode(text)
-        if not tokens:
-            raise ValueError("the chat template made an empty prompt of these messages")
+
+    def _render_unfinished(self, messages: Sequence[Message], shaping: Shaping) -> str:
+        """Up to the end of the last message's text. A mark there keeps templates from trimming it."""
+        *earlier, last = messages
+        if last.role != "assistant" or last.tool_calls:
+            raise ValueError(
+                "continue_final_message needs a last message from the assistant, without tool calls"
+            )
+        mark = secrets.token_hex()
+        marked = [*earlier, replace(last, content=last.content + mark)]
+        text, found, _ = self._render(marked, shaping, opens_reply=False).partition(mark)
+        if not found:
+            raise ValueError("the chat template leaves out the last message, so it cannot be continued")
+        return text
+
+    def _boundaries(
+        self, tokens: list[int], messages: Sequence[Message], shaping: Shaping
+    ) -> tuple[int, ...]:
         # The system prompt ends at the first end-of-turn token. What follows the last one is the
         # opening of the reply, which some templates write differently once the reply is history.
-        turn_ends = [
-            at for at, token in enumerate(tokens[:-1], 1) if token in tokenizer.end_tokens and at > 1
+        ends = [
+            at for at, token in enumerate(tokens[:-1], 1) if token in self.tokenizer.end_tokens and at > 1
         ]
-        boundaries = (turn_ends[0], turn_ends[-1]) if turn_ends else (len(tokens) - 1,)
-        return Prompt(tokens, boundaries, text[-_TAIL_CHARACTERS:])
+        boundaries = {ends[0], ends[-1]} if ends else {len(tokens) - 1}
+        if not self.rewinds:
+            # Many templates rewrite a turn's rounds of tools once another follows, so look ahead to that.
+            with suppress(ValueError, ContextOverflow):
+                later = self._encode(self._render([*messages, *_NEXT_TURN], shaping))
+                shared = common_length(pack(tokens), pack(later))
+                boundaries.add(max((at for at in ends if at <= shared), default=shared - 1))
+        return tuple(sorted(at for at in boundaries if at > 0))
 
     def _expect(self, prompt: Prompt, shaping: Shaping) -> Expectation:
         constraint = shaping.build_constraint() if shaping.build_constraint else None
-        if prompt.tail is None:
+        if (position := prompt.position) is None:
             return Expectation(constraint, constraint.grammar if constraint else None)
         tools, choice, control_ids = shaping.schemas, shaping.tool_choice, self.tokenizer.control_ids
         grammar = None
-        if rules := self.format.grammar(prompt.tail, tools, choice, bool(constraint), control_ids):
+        if rules := self.format.grammar(position, tools, choice, bool(constraint), control_ids):
             lark, schemas = rules
             parts = [json_grammar(name, schema) for name, schema in schemas.items()]
             grammar = compose(lark, *parts, *([constraint.answer] if constraint else []))
             check(grammar)
-        parser = self.format.parser(prompt.tail, None if choice == "none" else tools, bool(constraint))
+        parser = self.format.parser(position, None if choice == "none" else tools, bool(constraint))
         markers = tuple(control_ids[marker] for marker in self.format.markers if marker in control_ids)
         return Expectation(constraint, grammar, parser, markers)
 

@@ -1,15 +1,20 @@
-"""Renders a model's chat template as transformers does, in Jinja2's sandbox."""
+"""Renders a model's chat template as transformers does, in Jinja2's sandbox.
+
+The templates in GGUF files are written for llama.cpp's own engine, which allows more. So a template may also
+change the lists that it is given, and use what is not defined as if it were empty.
+"""
 
 import json
 from datetime import datetime
 from itertools import count
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
+from jinja2 import ChainableUndefined, TemplateError, TemplateSyntaxError, nodes, pass_context
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from llama_actors.actors.tasks import stop_if_abandoned
 
@@ -19,10 +24,14 @@ _MOST_STEPS = 10_000_000
 
 class ChatTemplate:
     def __init__(self, source: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
+        environment = SandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            undefined=_Empty,
+            extensions=[loopcontrols, _GenerationBlock],
         )
-        environment.filters.update(tojson=_to_json, count_step=_count_step)
+        # Jinja2's own `safe` would escape for HTML any text that is joined to its result.
+        environment.filters.update(tojson=_to_json, safe=str, count_step=_count_step)
         environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
         try:
             tree = environment.parse(source)
@@ -43,6 +52,18 @@ class ChatTemplate:
             return self._template.render({"tools": None, "documents": None} | variables | {"_steps": count()})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ValueError(f"the chat template refused these messages: {error}") from error
+
+
+class _Empty(ChainableUndefined):
+    def __getattr__(self, name: str) -> Any:
+        if self._undefined_exception is SecurityError:
+            self._fail_with_undefined_error()
+        return super().__getattr__(name)
+
+    def __add__(self, other: Any) -> Any:
+        return other
+
+    __radd__ = __add__
 
 
 class _GenerationBlock(Extension):
@@ -72,7 +93,12 @@ def _to_json(
 ) -> str:
     """Jinja2's own filter escapes for HTML and sorts keys, which models were not trained on."""
     return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+        value,
+        ensure_ascii=ensure_ascii,
+        indent=indent,
+        separators=separators,
+        sort_keys=sort_keys,
+        default=lambda lazy: None if isinstance(lazy, _Empty) else list(lazy),  # Filters return generators.
     )
 
 

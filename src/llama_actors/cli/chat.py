@@ -61,6 +61,7 @@ def run(
     context_size: options.ContextSize = None,
     threads: options.Threads = None,
     gpu_layers: options.GpuLayers = None,
+    cpu_moe: options.CpuMoe = None,
     rpc_servers: options.RpcServers = None,
 ) -> None:
     """Stream the reply to one prompt, which can come from standard input."""
@@ -116,6 +117,7 @@ def chat(
     context_size: options.ContextSize = None,
     threads: options.Threads = None,
     gpu_layers: options.GpuLayers = None,
+    cpu_moe: options.CpuMoe = None,
     rpc_servers: options.RpcServers = None,
 ) -> None:
     """Talk with a model. Nothing is kept, unless you give --session."""

@@ -1,9 +1,10 @@
-"""`llama-actors pull`, `prune`, `info` and `doctor`. None of them loads weights."""
+"""`llama-actors pull`, `prune`, `info` and `doctor`."""
 
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,8 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Option
 
-from llama_actors import LoadError
+from llama_actors import LoadError, blocking
+from llama_actors.chat.prompts import CHATML, Prompts, own_template
 from llama_actors.cli import options
 from llama_actors.cli.terminal import progress_bars, write, write_table
 from llama_actors.llama.hardware import (
@@ -24,7 +26,8 @@ from llama_actors.llama.hardware import (
     usable_cores,
 )
 from llama_actors.llama.rpc import dotted, protocol_version
-from llama_actors.llama.weights import load_vocabulary
+from llama_actors.llama.tokenizer import Tokenizer
+from llama_actors.llama.weights import load_vocabulary, why_it_cannot_generate
 from llama_actors.sources import cache_root, resolve
 from llama_actors.sources.cache import stale_conversions
 from llama_actors.sources.files import part_names
@@ -51,19 +54,27 @@ def info(
     model: options.Source,
     metadata: Annotated[bool, Option("--metadata", help="List every scalar value in the file.")] = False,
     template: Annotated[bool, Option("--template", help="Print only the chat template.")] = False,
+    probe: Annotated[
+        bool, Option("--probe", help="Load the weights, to try the drafter and the cache.")
+    ] = False,
 ) -> None:
-    """Describe a model, after pulling it if need be."""
+    """Describe a model, and what its chat template supports, after pulling it if need be."""
     path = _fetch(model)
     vocabulary = load_vocabulary(os.fsencode(path))
     values = vocabulary.metadata()
-    chat_template = values.pop("tokenizer.chat_template", None)
+    tokenizer = Tokenizer(vocabulary)
+    chat_template = own_template(values, tokenizer)
+    values.pop("tokenizer.chat_template", None)
     if template:
         if chat_template is None:
             raise ValueError(f"{path} has no chat template")
         write(chat_template)
         return
+    if metadata:
+        write_table(sorted(values.items()))
+        return
     architecture = values["general.architecture"]
-    summary = {
+    summary: dict[str, object] = {
         "name": values.get("general.name", path.stem),
         "path": path,
         "size": decimal(sum(path.with_name(name).stat().st_size for name in part_names(path.name))),
@@ -75,12 +86,50 @@ def info(
         "MTP layers": values.get(f"{architecture}.nextn_predict_layers"),
         "trained context": values.get(f"{architecture}.context_length"),
         "vocabulary": vocabulary.vocabulary_size,
-        "chat template": "no" if chat_template is None else "yes",
+        "chat template": "no" if chat_template is None else "ChatML" if chat_template is CHATML else "yes",
         "licence": values.get("general.license"),
     }
-    write_table(
-        sorted(values.items()) if metadata else [row for row in summary.items() if row[1] is not None]
-    )
+    if not why_it_cannot_generate(vocabulary):
+        if chat_template is not None:
+            summary |= _template_facts(Prompts(tokenizer, chat_template))
+        summary |= _probed(path) if probe else dict.fromkeys(["drafter", "cache"], "known with --probe")
+    write_table([row for row in summary.items() if row[1] is not None])
+
+
+def _template_facts(prompts: Prompts) -> dict[str, object]:
+    try:
+        format = prompts.format
+    except ValueError as error:
+        return {"chat template": error}
+    places = {
+        "anywhere": "anywhere",
+        "first": "first; others join a user's message",
+        "nowhere": "join a user's message",
+    }
+    origins = {"native": "native", "described": "native; we describe the tools", "generic": "generic"}
+    switches = [name for on, name in ((True, "on"), (False, "off")) if on in format.thinking]
+    return {
+        "system role": places[format.instructions],
+        "developer role": "native" if format.has_developer else "as system",
+        "tool calls": origins[format.tools],
+        "call format": format.call_example.replace("\n", r"\n"),
+        "reasoning": " ... ".join(map(str.strip, format.layout.reasoning or ["none"])),
+        "thinking": " or ".join(switches) or "cannot be set",
+    }
+
+
+def _probed(path: Path) -> dict[str, object]:
+    with (
+        progress_bars() as report,
+        blocking.open_model(path, slots=1, context_size=256, progress=report) as model,
+    ):
+        found = model.info
+    abilities = asdict(found.cache)
+    return {
+        "drafter": found.drafter or "none",
+        "cache": abilities.pop("memory").replace("_", " "),
+        **{f"cache {name.replace('_', ' ')}": "yes" if able else "no" for name, able in abilities.items()},
+    }
 
 
 def doctor(store: options.Store = options.DEFAULT_STORE) -> None:

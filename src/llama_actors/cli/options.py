@@ -22,7 +22,10 @@ Thinking: TypeAlias = Annotated[
 ]
 ContextSize: TypeAlias = Annotated[int | None, Option(min=2, help="Most tokens in prompt and reply.")]
 Threads: TypeAlias = Annotated[int | None, Option(min=1, help="CPU threads. The default is one a core.")]
-GpuLayers: TypeAlias = Annotated[int | None, Option(help="Layers on the GPU. The default is all.")]
+GpuLayers: TypeAlias = Annotated[int | None, Option(help="Layers on the GPU. The default is all that fit.")]
+CpuMoe: TypeAlias = Annotated[
+    int | None, Option(min=0, help="Layers whose experts stay on the CPU. The default is as few as will do.")
+]
 
 
 def _split_at_commas(values: list[str] | None) -> list[str] | None:

@@ -64,7 +64,7 @@ def serve(
     threads: Annotated[
         int | None, _any("CPU threads for each replica. The default divides the cores.")
     ] = None,
-    gpu_layers: Annotated[int | None, _any("Layers on the GPU. The default is all.")] = None,
+    gpu_layers: Annotated[int | None, _any("Layers on the GPU. The default is all that fit.")] = None,
     rpc_servers: options.RpcServers = None,
     rpc_patience_seconds: Annotated[float | None, Option(help="How long a restart waits for them.")] = None,
     quantization: Annotated[str | None, _any("Which file of a repository, such as Q8_0.")] = None,
@@ -77,6 +77,7 @@ def serve(
     cache_size: Annotated[int | None, _chat("KV tokens in all.")] = None,
     batch_size: Annotated[int | None, _chat("Most tokens in a step.")] = None,
     step_budget_seconds: Annotated[float | None, _chat("How long a prompt may stall live streams.")] = None,
+    cpu_moe: Annotated[int | None, _chat("Layers whose experts stay on the CPU.")] = None,
     kv_type: Annotated[str | None, _chat("The KV cache's type, such as f16 or q8_0.")] = None,
     speculation: Annotated[str, _chat("auto, off, mtp or prompt-lookup.")] = "auto",
     draft_tokens: Annotated[int | None, _chat("The length of a draft, for mtp or prompt-lookup.")] = None,
@@ -165,7 +166,7 @@ async def _open(
     with progress_bars() as show:
         files = await find_files(hosting, show)
         found: dict[str, Any] = {"quantization": None, "progress": show}
-        if not (own_card or only_embeds(files.metadata)):
+        if not (own_card or only_embeds(files.vocabulary)):
             return await stack.enter_async_context(open_model(files.path, **for_models | found))
         card = own_card if is_reranker(files) else common_card | own_card
         return await stack.enter_async_context(open_embedder(files.path, **for_pools | card | found))

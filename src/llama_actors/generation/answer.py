@@ -48,9 +48,12 @@ class Responder:
         shaping, added = options.shaping, list[Message]()
         if engine == SHARED:
             request.join_queue()
+        in_stops = await self.prompts.control_tokens_in(options.stop)
         while True:
             prompt = await make_prompt(added, shaping)
             expectation = await self.prompts.expect(prompt, shaping)
+            if in_stops:  # A stop string can match only text that is written out.
+                expectation = replace(expectation, markers=expectation.markers + in_stops)
             round_ = Round(request, prompt, expectation, options, self.prompts)
             reply = await self._decode(request, round_, Ticket(engine, session))
 

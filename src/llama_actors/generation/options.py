@@ -73,6 +73,8 @@ class RequestOptions(TypedDict, total=False):
     max_tool_rounds: Annotated[int, Meta(ge=1)] | None
     thinking: bool | None
     template_variables: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    """Go on with the last message, which is the assistant's. The reply holds only what is added to it."""
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -103,7 +105,7 @@ def parse_options(given: Mapping[str, Any], defaults: Sampling, vocabulary_size:
         ConstraintOptions(given.get("type"), **take(*ConstraintOptions.__struct_fields__)).builder(),
         toolbox if toolbox.schemas else None,
         variables=_variables(options.pop("template_variables", {})),
-        **take("tool_choice", "max_tool_rounds", "thinking"),
+        **take("tool_choice", "max_tool_rounds", "thinking", "continue_final_message"),
     )
     names = [tool["function"]["name"] for tool in toolbox.schemas]
     if shaping.forces_call and not (names and shaping.tool_choice in ("required", *names)):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from llama_actors.actors import Child, ChildStatus, open_supervisor
 from llama_actors.actors.tasks import in_thread, open_bare_task_group, task_block
-from llama_actors.chat.prompts import Prompts
+from llama_actors.chat.prompts import CHATML, Prompts, own_template
 from llama_actors.engine.protocol import SHARED, Closed, Event, Limits, Open, Opened, Report
 from llama_actors.errors import ActorCrashed, ActorStopped, LoadError
 from llama_actors.generation.answer import Responder
@@ -22,7 +22,7 @@ from llama_actors.hosting.actor import HostingActor
 from llama_actors.hosting.files import find_files
 from llama_actors.hosting.link import Link, with_traceback
 from llama_actors.llama.backend import ModelHostSpec
-from llama_actors.llama.weights import only_embeds, pin_files
+from llama_actors.llama.weights import pin_files, why_it_cannot_generate
 from llama_actors.model.model import Model, ModelInfo
 from llama_actors.model.options import ModelOptions, ModelSettings, parse_model_options
 from llama_actors.sessions.session import Sessions
@@ -86,10 +86,7 @@ class ModelActor(HostingActor[Model, ModelReplica]):
         ):
             self.files = await find_files(self.hosting, self.show)
             await in_thread(self._check_files)
-            template = self._settings.chat_template
-            if template is None:
-                template = self.files.metadata.get("tokenizer.chat_template")
-            self._prompts = Prompts(self.files.tokenizer, template)
+            self._prompts = Prompts(self.files.tokenizer, self._chat_template())
             await self._prompts.warm_up()  # Not in the background, whose locks a fork would inherit held.
             async with open_bare_task_group() as self._tasks:
                 yield
@@ -133,12 +130,17 @@ class ModelActor(HostingActor[Model, ModelReplica]):
                 request.interrupt(reason)
         super().closed(reason)
 
+    def _chat_template(self) -> str | None:
+        if self._settings.chat_template is not None:
+            return self._settings.chat_template
+        template = own_template(self.files.metadata, self.files.tokenizer)
+        if template is CHATML:
+            log.info("no chat template, so ChatML is used", path=str(self.files.path))
+        return template
+
     def _check_files(self) -> None:
-        if only_embeds(self.files.metadata):
-            raise LoadError(
-                f"{self.files.path} is an embedding model, and cannot generate text; open a chat or base "
-                "model, or open this one with open_embedder"
-            )
+        if reason := why_it_cannot_generate(self.files.vocabulary):
+            raise LoadError(f"{self.files.path} {reason}")
         for adapter in self._settings.context.files:
             check_gguf(os.fsdecode(adapter))
         self._context = pin_files(self._settings.context)
@@ -149,7 +151,7 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             self._context, context_size=limits.context_size, slots=limits.slots, cache_size=limits.cache_size
         )
         files, settings, replicas = self.files, self._settings, self.hosting.replicas
-        self._prompts.context_size = limits.context_size
+        self._prompts.context_size, self._prompts.rewinds = limits.context_size, limits.cache.rewinds
         self._router.end_tokens = files.tokenizer.end_tokens
         self._requests = RequestGroup(
             self._tasks, self._router.check_usable, limits.slots * replicas, settings.max_queue
@@ -176,6 +178,9 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             threads=limits.threads,
             replicas=replicas,
             drafter=limits.drafter,
+            cache=limits.cache,
+            gpu_layers=limits.gpu_layers,
+            cpu_moe=limits.cpu_moe,
             chat_template=self._prompts.source,
             metadata=MappingProxyType(files.metadata),
         )

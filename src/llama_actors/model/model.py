@@ -1,18 +1,20 @@
 """What an application holds of a model, and what the model says about itself."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from llama_actors.actors import ChildStatus
 from llama_actors.actors.tasks import in_thread
+from llama_actors.chat.prompts import Prompt, Shaping
+from llama_actors.engine.protocol import CacheAbilities
 from llama_actors.generation.answer import MakePrompt, Responder
 from llama_actors.generation.options import Options, RequestOptions, checked_tokens
 from llama_actors.generation.request import Handler, Request, Stream
 from llama_actors.hosting.replicas import ReplicaStats
-from llama_actors.messages import Conversation, request_messages
+from llama_actors.messages import Conversation, Message, request_messages
 from llama_actors.replies import Reply, Value
 from llama_actors.sessions.options import SessionOptions, SessionSettings, checked_name
 from llama_actors.sessions.session import Session, Sessions
@@ -37,6 +39,11 @@ class ModelInfo:
     replicas: int = 1
     """Each has these slots, this cache and these threads."""
     drafter: Literal["mtp", "prompt_lookup"] | None
+    cache: CacheAbilities = field(default_factory=CacheAbilities)
+    gpu_layers: int = 0
+    """The output counts as one."""
+    cpu_moe: int = 0
+    """How many layers keep their experts on the CPU."""
     chat_template: str | None = field(repr=False)
     metadata: Mapping[str, str] = field(repr=False)
     """The GGUF's scalar values, as text."""
@@ -211,14 +218,23 @@ class Model:
 
     def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Handler[Reply]:
         messages, options = request_messages(prompt), self._responder.parse(given)
-        return lambda request: self._answer(
-            options, lambda added, shaping: self._responder.prompts.chat(messages + added, shaping), request
-        )
+
+        def make_prompt(added: list[Message], shaping: Shaping) -> Awaitable[Prompt]:
+            if added and options.shaping.continue_final_message:  # The first round finished the last message.
+                begun, rest = messages[-1], added[0]
+                whole = replace(begun, content=begun.content + rest.content, tool_calls=rest.tool_calls)
+                return self._responder.prompts.chat([*messages[:-1], whole, *added[1:]], shaping)
+            return self._responder.prompts.chat(messages + added, shaping)
+
+        return partial(self._answer, options, make_prompt)
 
     def _raw(self, prompt: str | Sequence[int], given: Mapping[str, Any]) -> Handler[Reply]:
         options, size = self._responder.parse(given), self.info.vocabulary_size
         if options.shaping.needs_template:
-            raise ValueError("tools, thinking and template_variables need the chat template; use generate()")
+            raise ValueError(
+                "tools, thinking, template_variables and continue_final_message need the chat template; "
+                "use generate()"
+            )
         raw = (
             checked_text("the prompt", prompt)
             if isinstance(prompt, str)

@@ -255,6 +255,8 @@ class ChatBody(GenerationBody, kw_only=True):
     thinking: bool | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
     modalities: Any = None
     verbosity: Any = None
 
@@ -272,6 +274,7 @@ class ChatBody(GenerationBody, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true", field="top_logprobs")
         _allow_only(self, modalities=["text"], verbosity="medium")
+        _allow_only(self, add_generation_prompt=not self.continue_final_message)
 
     def prompts(self) -> list[Any]:
         return [self.messages]
@@ -304,6 +307,7 @@ class ChatBody(GenerationBody, kw_only=True):
 
     def _template_settings(self, template: str) -> Iterator[Setting]:
         variables, effort = self.chat_template_kwargs.copy(), self.reasoning_effort
+        yield Setting("continue_final_message", self.continue_final_message, "continue_final_message")
         yield Setting("thinking", self.thinking, "thinking")
         yield Setting("thinking", variables.pop("enable_thinking", None), "chat_template_kwargs")
         if effort == "none":

@@ -164,6 +164,8 @@ class Session:
             raise ValueError("a turn needs at least one message")
         settings, options = self._actor.settings, dict(given)
         on_cancel = converted("on_cancel", options.pop("on_cancel", None) or settings.on_cancel, OnCancel)
+        if options.get("continue_final_message"):
+            raise ValueError("a turn cannot continue a message; use model.generate([*chat.history], ...)")
         shown = _with_context(messages, options.pop("context", None))
         if options.get("cache_scope") is None:
             options["cache_scope"] = settings.cache_scope

@@ -24,9 +24,11 @@ PIECES = [*(bytes([byte]) for byte in range(256)), b"<|im_start|>", b"<|im_end|>
 
 _NO_THOUGHTS = "<think></think>"
 _TEMPLATE = (
+    "{# Every role stays as it is, even 'developer'. #}"
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}"
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
-    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% for call in message.tool_calls or [] %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>"
+    "{{ '' if loop.last else '\\n' }}"
     "{% endfor %}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     f"{{% if enable_thinking is false %}}{_NO_THOUGHTS}{{% endif %}}{{% endif %}}"

@@ -1,39 +1,44 @@
-"""Everything about a request that depends on how its model writes reasoning and calls."""
+"""Everything about a request that depends on its model's chat template."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from llama_actors.chat.formats import history
-from llama_actors.chat.formats.calls import FAMILIES, MOST_CALLS, Generic, Tools
-from llama_actors.chat.formats.history import Messages
+from llama_actors.chat.formats import history, trials
+from llama_actors.chat.formats.calls import GENERIC, MOST_CALLS, Tools
+from llama_actors.chat.formats.channels import Channels
+from llama_actors.chat.formats.history import Instructions, Messages
+from llama_actors.chat.formats.inference import Inference
 from llama_actors.chat.formats.lark import Lark
-from llama_actors.chat.formats.layout import Blocks, Channels, Expected, Thoughts
+from llama_actors.chat.formats.layout import Blocks, Expected, Position
 from llama_actors.chat.formats.parameters import Schema
+from llama_actors.chat.formats.patterns import MARKER, words
 from llama_actors.chat.formats.reader import Parser
+from llama_actors.chat.formats.trials import ASKED, Adapted
 from llama_actors.chat.template import ChatTemplate
-from llama_actors.messages import Message, ToolCall, as_dict
+from llama_actors.constraints.loosening import loosened
+
+_ANY_THINKING_MARKER = re.compile(r"<[\w|:]*think", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Format:
-    """Messages are in the shape of `as_dict`, and tools in that of `Toolbox.schemas`. `prompt_tail` is the
-    end of the rendered prompt, still masked, which shows whether the template opened or closed reasoning."""
+    """Messages are in the shape of `as_dict`, and tools in that of `Toolbox.schemas`."""
 
-    name: str
-    """That of its calls: "generic" if the template has none, and "unknown" if they cannot be read."""
+    adapted: Adapted
     layout: Blocks | Channels
+    tools: Literal["native", "described", "generic"]
+    """It is "described" if the template writes calls but does not show the tools, so that we must."""
+    call_example: str
+    markers: tuple[str, ...]
+    """The strings that the parser must see, even if they are control tokens."""
     thinking: dict[bool, dict[str, bool]]
     """The template's variables for each setting that it can honour."""
-    reasoning_key: str
-    has_system: bool
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        """The strings that the parser must see, even if they are control tokens."""
-        return self.layout.markers
+    instructions: Instructions
+    instructions_with_tools: Instructions
+    has_developer: bool
 
     def prepare(
         self, messages: Messages, tools: list[dict[str, Any]] | None, thinking: bool | None
@@ -44,29 +49,27 @@ class Format:
                 f"this model's chat template cannot switch thinking {'on' if thinking else 'off'}; "
                 "leave out thinking=..."
             )
-        if tools and self.name == "unknown":
-            raise ValueError(
-                "this model's chat template writes tool calls in a format that is not supported; those of "
-                "Hermes, Qwen, Llama 3, Mistral, Gemma 4 and gpt-oss are, and so is a template with no tools"
-            )
+        uses_tools = tools or any("tool_calls" in message for message in messages)
         messages = history.linked(messages)
-        if self.name == "generic":
+        if is_generic := self.tools == "generic":
             messages = history.as_plain_text(messages)
-            if tools:
-                messages = history.with_tools_described(messages, tools, has_system=self.has_system)
-                tools = []
-        messages = history.reasoning_under(self.reasoning_key, self.layout.adapt(messages))
+        if tools and self.tools != "native":
+            messages = history.with_tools_described(messages, tools, self.call_example, is_generic=is_generic)
+            tools = None
+        if not self.has_developer:
+            messages = history.developer_as_system(messages)
+        place = self.instructions_with_tools if uses_tools else self.instructions
         switches = {} if thinking is None else self.thinking[thinking]
-        return {"messages": messages, "tools": tools or None, **switches}
+        return self.adapted.variables(history.with_instructions_placed(messages, place), tools) | switches
 
-    def parser(self, prompt_tail: str, tools: list[dict[str, Any]] | None, answer: bool = False) -> Parser:
+    def parser(self, position: Position, tools: list[dict[str, Any]] | None, answer: bool = False) -> Parser:
         """`answer` says that the answer is constrained, so that no call can begin inside it."""
-        expected = Expected(prompt_tail, _parameters(tools), "constrained" if answer else "free")
+        expected = Expected(position, _parameters(tools), "constrained" if answer else "free")
         return Parser(partial(self.layout.read, expected))
 
     def grammar(
         self,
-        prompt_tail: str,
+        position: Position,
         tools: list[dict[str, Any]] | None,
         tool_choice: str,
         answer: bool,
@@ -76,19 +79,27 @@ class Format:
 
         `answer` says that a sub-grammar `@answer` exists.
         """
-        offered = {name: _closed(parameters) for name, parameters in _parameters(tools).items()}
-        strict = self.name == "generic" or any(tool["function"].get("strict") for tool in tools or ())
-        kind: Literal["free", "constrained"] = "constrained" if answer else "free"
+        functions = [tool["function"] for tool in tools or ()]
+        strict = self.tools != "native" or any(function.get("strict") for function in functions)
+        if not answer and (not tools or (tool_choice == "auto" and not strict)):
+            return None
+        callable_ = {
+            function["name"]: _enforced(function)
+            for function in functions
+            if tool_choice in ("auto", "required", function["name"]) and tool_choice != "none"
+        }
         if tool_choice in ("auto", "none"):
-            if not answer and (not offered or (tool_choice == "auto" and not strict)):
-                return None
-            expected = Expected(prompt_tail, offered if tool_choice == "auto" else {}, kind, MOST_CALLS)
-        elif tool_choice == "required":
-            expected = Expected(prompt_tail, offered, "none", MOST_CALLS)
+            expected = Expected(position, callable_, "constrained" if answer else "free", MOST_CALLS)
         else:
-            expected = Expected(prompt_tail, {tool_choice: offered[tool_choice]}, "none")
+            expected = Expected(position, callable_, "none", MOST_CALLS if tool_choice == "required" else 1)
         lark = Lark(self.markers, control_ids)
         return lark.source(self.layout.rule(expected, lark)), lark.schemas
+
+
+def _enforced(function: dict[str, Any]) -> Schema:
+    """Only a strict tool is refused for what a grammar cannot enforce. The model is shown all of a schema."""
+    parameters = _closed(function["parameters"])
+    return parameters if function.get("strict") else loosened(parameters)
 
 
 def _parameters(tools: list[dict[str, Any]] | None) -> Tools:
@@ -109,101 +120,66 @@ def _closed(parameters: Schema) -> Schema:
     return parameters
 
 
-_THOUGHTS = (
-    Thoughts("<think>", "</think>"),
-    Thoughts("[THINK]", "[/THINK]", in_content=True),
-    Thoughts("<|channel>", "<channel|>", label="thought"),
-)
-_SWITCHES = ("enable_thinking", "thinking")
-_ANY_THINKING_MARKER = re.compile(r"<[\w|:]*think", re.IGNORECASE)
+def choose_format(
+    source: str, control_tokens: Collection[str] = (), end_tokens: Collection[str] = ()
+) -> Format:
+    """Learn a template by trying it out, which belongs in a worker thread. The tokens are given as text.
 
-_QUESTION = as_dict(Message("user", "A trial question?"))
-_CALL = ToolCall("trial_tool", arguments={"count": 2, "text": 'a "b"\nc', "words": ["d"]}, id="trial0000")
-_ROUND = [
-    _QUESTION,
-    as_dict(Message("assistant", tool_calls=(_CALL,))),
-    as_dict(Message("tool", "A trial result.", tool_call_id=_CALL.id)),
-]
-_PARAMETERS = {
-    "count": {"type": "integer", "description": "A count."},
-    "text": {"type": "string", "description": "A text."},
-    "words": {"type": "array", "items": {"type": "string"}, "description": "Some words."},
-}
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": _CALL.name,
-        "description": "A tool.",
-        "parameters": {"type": "object", "properties": _PARAMETERS, "required": list(_PARAMETERS)},
-    },
-}
-
-
-def choose_format(source: str | None) -> Format:
-    """Choose by trying the template out, which belongs in a worker thread. A broken one raises nothing.
-
-    Many templates share markers and differ in what they put between them. So a format is chosen only
-    if it reads back a call that the template wrote.
+    Raises:
+        ValueError: The template is malformed.
     """
-    source = source or ""
-    try:
-        render = partial(_render_trial, ChatTemplate(source))
-    except ValueError:
-        return choose_format(None)
-    has_channels = all(marker in source for marker in ("<|start|>", "<|channel|>", "<|message|>"))
-    thoughts = next((thoughts for thoughts in _THOUGHTS if thoughts.end in source), None)
-    says_thinking = "thinking" in source and "reasoning_content" not in source
-    instruction = as_dict(Message("system", "A trial instruction."))
-    unknown = Format(
-        name="unknown",
-        layout=Channels() if has_channels else Blocks(thoughts),
-        thinking=_thinking(source, render, thoughts, has_channels=has_channels),
-        reasoning_key="thinking" if says_thinking else "reasoning_content",
-        has_system=instruction["content"] in render(messages=[instruction, _QUESTION]),
-    )
-    with_tool = render(tools=[_TOOL])
-    ignores_tools = _CALL.name not in with_tool if with_tool else "tools" not in source
-    if has_channels:
-        candidates = [(Channels.opener, replace(unknown, name=Channels.name))]
-    elif ignores_tools:
-        return replace(unknown, name=Generic.name, layout=Blocks(thoughts, Generic()))
+    adapted = trials.adapt_to_chat(ChatTemplate(source))
+    layout: Blocks | Channels
+    if native := _native_layout(adapted, source, end_tokens):
+        adapted, layout, call_example = native
+        patterns = layout.patterns
     else:
-        candidates = [
-            (calls.opener, replace(unknown, name=calls.name, layout=Blocks(thoughts, calls)))
-            for hint, calls in FAMILIES
-            if hint in source
-        ]
-    return next((format for opener, format in candidates if _reads_back(format, opener, render)), unknown)
+        blocks = Inference(adapted, source, end_tokens).blocks()
+        layout, call_example = replace(blocks, calls=GENERIC), GENERIC.example
+        patterns = blocks.patterns  # Generic calls are plain text, whatever tokens the vocabulary has.
+
+    fixed_text = " ".join(patterns)
+    markers = [
+        *MARKER.findall(fixed_text),
+        *(token for token in control_tokens if token and token in fixed_text),
+    ]
+    instructions = trials.place_of_instructions(adapted, "system", None)
+    with_tools = trials.place_of_instructions(adapted, "system", trials.TOOLS) if native else instructions
+    return Format(
+        adapted=adapted,
+        layout=layout,
+        tools=("native" if trials.shows_tools(adapted) else "described") if native else "generic",
+        call_example=call_example,
+        markers=tuple(dict.fromkeys(markers)),
+        thinking=_thinking(adapted, source, layout),
+        instructions=instructions,
+        instructions_with_tools=with_tools,
+        has_developer=trials.tells_developer_apart(adapted, source),
+    )
 
 
-def _render_trial(template: ChatTemplate, **variables: Any) -> str:
-    """Empty if the template fails. A real request will meet that error, and report it."""
-    usual = {"messages": [_QUESTION], "add_generation_prompt": True, "bos_token": "", "eos_token": ""}
-    try:
-        return template.render(**usual | variables)
-    except ValueError:
-        return ""
+def _native_layout(
+    adapted: Adapted, source: str, end_tokens: Collection[str]
+) -> tuple[Adapted, Blocks | Channels, str] | None:
+    """With the template as adapted to calls, and an example of one. None if its calls cannot be read."""
+    if Channels.suits(source):
+        one_message_each = adapted.adding(history.one_call_each).adding(history.preambles_as_reasoning)
+        return one_message_each, Channels(), Channels.example
+    for candidate in (adapted, adapted.adding(history.arguments_as_text)):
+        inference = Inference(candidate, source, end_tokens)
+        if (calls := inference.calls()) and (for_calls := trials.adapt_to_calls(candidate)):
+            return for_calls, replace(inference.blocks(), calls=calls), calls.example
+    return None
 
 
-def _reads_back(format: Format, opener: str, render: Callable[..., str]) -> bool:
-    # Instructions before the question show the markers too.
-    turns = render(**format.prepare(_ROUND, [_TOOL], None)).rpartition(_QUESTION["content"])[2]
-    parser = format.parser("", [_TOOL])
-    parts = parser.feed("".join(turns.partition(opener)[1:])) + parser.finish()
-    return bool(parts) and isinstance(parts[0], ToolCall) and replace(parts[0], id=_CALL.id) == _CALL
-
-
-def _thinking(
-    source: str, render: Callable[..., str], thoughts: Thoughts | None, *, has_channels: bool
-) -> dict[bool, dict[str, bool]]:
-    for name in _SWITCHES:
-        if name in source and render(**{name: True}) != render(**{name: False}):
-            return {True: {name: True}, False: {name: False}}
+def _thinking(adapted: Adapted, source: str, layout: Blocks | Channels) -> dict[bool, dict[str, bool]]:
+    for name in trials.THINKING:
+        on, off = ({name: setting} for setting in (True, False))
+        if name in source and adapted.render([ASKED], None, **on) != adapted.render([ASKED], None, **off):
+            return {True: on, False: off}
     # Without a switch, only what the model does anyway can be asked for, and only if that is known.
-    if has_channels:
-        return {True: {}}
-    if thoughts is None:
+    if layout.reasoning is None:
         return {} if _ANY_THINKING_MARKER.search(source) else {False: {}}
-    if thoughts.state(render()) == "closed":
+    if layout.position(adapted.render([ASKED])) == "after reasoning":
         return {False: {}}
-    return {True: {}} if thoughts.start in source else {}
+    return {True: {}} if words(layout.reasoning[0])[0] in source else {}

@@ -1,21 +1,22 @@
-"""Rewrites a conversation into the shapes that templates take. No function changes what it is given."""
+"""Rewrites a conversation into the shapes that templates take. No public function changes its input."""
 
 import hashlib
 import json
 import re
-from itertools import count
-from typing import Any, TypeAlias
+from itertools import count, groupby
+from typing import Any, Literal, TypeAlias
 
 Messages: TypeAlias = list[dict[str, Any]]
+Instructions: TypeAlias = Literal["anywhere", "first", "nowhere"]
+"""Where a template takes system messages. "first" means one, before all other messages."""
 
-_INSTRUCTIONS = """You can call these tools:
+_INSTRUCTING = ("system", "developer")
+_TOOL_INSTRUCTIONS = """You can call these tools:
 {tools}
 
 To call a tool, write:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-Its result will come back in <tool_response>. When you need no tool, answer in plain text."""
+{example}
+{result}When you need no tool, answer in plain text."""
 
 
 def linked(messages: Messages) -> Messages:
@@ -99,6 +100,34 @@ def reasoning_under(key: str, messages: Messages) -> Messages:
     ]
 
 
+def with_reasoning_field(messages: Messages) -> Messages:
+    return [
+        {"reasoning_content": ""} | message if message["role"] == "assistant" else message
+        for message in messages
+    ]
+
+
+def content_as_parts(role: str, messages: Messages) -> Messages:
+    return [
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        if message["role"] == role and isinstance(message["content"], str)
+        else message
+        for message in messages
+    ]
+
+
+def arguments_as_text(messages: Messages) -> Messages:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"function": call["function"] | {"arguments": _as_json(call["function"]["arguments"])}}
+
+    return [
+        message | {"tool_calls": list(map(as_text, message["tool_calls"]))}
+        if "tool_calls" in message
+        else message
+        for message in messages
+    ]
+
+
 def as_plain_text(messages: Messages) -> Messages:
     """Calls become the assistant's text, and a run of results one user message, so that roles alternate."""
     groups: list[tuple[dict[str, Any], list[str]]] = []
@@ -119,14 +148,61 @@ def as_plain_text(messages: Messages) -> Messages:
     return [message | {"content": "\n".join(filter(None, blocks))} for message, blocks in groups]
 
 
-def with_tools_described(messages: Messages, tools: list[dict[str, Any]], *, has_system: bool) -> Messages:
-    instructions = _INSTRUCTIONS.format(tools="\n".join(_as_json(tool["function"]) for tool in tools))
+def with_tools_described(
+    messages: Messages, tools: list[dict[str, Any]], example: str, *, is_generic: bool
+) -> Messages:
+    instructions = _TOOL_INSTRUCTIONS.format(
+        tools="\n".join(_as_json(tool["function"]) for tool in tools),
+        example=example,
+        result="Its result will come back in <tool_response>. " if is_generic else "",
+    )
     first, *rest = messages
-    if first["role"] in ("system", "developer"):
+    if first["role"] in _INSTRUCTING:
         return [first | {"content": _joined(first["content"], instructions)}, *rest]
-    if has_system:
-        return [{"role": "system", "content": instructions}, *messages]
-    return [first | {"content": _joined(instructions, first["content"])}, *rest]
+    return [{"role": "system", "content": instructions}, *messages]
+
+
+def developer_as_system(messages: Messages) -> Messages:
+    return [
+        message | {"role": "system"} if message["role"] == "developer" else message for message in messages
+    ]
+
+
+def with_instructions_placed(messages: Messages, place: Instructions) -> Messages:
+    """Where a template takes no instructions, they join the user's message, or a tool's, that is beside them.
+
+    They are not moved to the top, since the model should read them in order, and the prefix stay cached.
+    """
+    if place == "anywhere":
+        return messages
+    placed: Messages = []
+    waiting = ""
+    for is_instruction, run in groupby(messages, lambda message: message["role"] in _INSTRUCTING):
+        first, *rest = run
+        if not is_instruction:
+            if waiting and first["role"] == "user":
+                first = first | {"content": _joined(waiting, first["content"])}
+            elif waiting:
+                _append_as_user(placed, waiting)
+            placed += [first, *rest]
+            waiting = ""
+        elif (text := _joined(*(each["content"] for each in (first, *rest)))) and (
+            placed or place == "nowhere"
+        ):
+            waiting = text
+        elif not placed and place == "first":
+            placed.append(first | {"content": text})
+    if waiting:
+        _append_as_user(placed, waiting)
+    return placed
+
+
+def _append_as_user(messages: Messages, text: str) -> None:
+    """Templates that insist on alternating roles take no user's message after another, or after a result."""
+    if messages and messages[-1]["role"] in ("user", "tool"):
+        messages[-1] = messages[-1] | {"content": _joined(messages[-1]["content"], text)}
+    else:
+        messages.append({"role": "user", "content": text})
 
 
 def _joined(*paragraphs: str | None) -> str:

@@ -8,11 +8,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from llama_actors.chat.formats.patterns import COUNT, ID, NAME, WORD, beginnings, words
 from llama_actors.constraints.grammars import lark_string
 from llama_actors.errors import InvalidConstraint
 from llama_actors.messages import MOST_CHARACTERS, size_of
 
+NOTHING = '""'
 _ANYTHING = "/(?s:.*)/"
+_LEXEME = re.compile(rf"{WORD.pattern}|\s")
 
 
 def literal(text: str) -> str:
@@ -21,6 +24,10 @@ def literal(text: str) -> str:
 
 def either(choices: Iterable[str]) -> str:
     return f"({' | '.join(dict.fromkeys(choices))})"
+
+
+def optional(expression: str) -> str:
+    return expression and f"({expression})?"
 
 
 def free_text(
@@ -43,22 +50,31 @@ class Lark:
         self.schemas: dict[str, dict[str, Any]] = {}
         self._schema_size = 0
         self._tokens = {marker: f"<[{control_ids[marker]}]>" for marker in markers if marker in control_ids}
-        self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+        longest_first = sorted(self._tokens, key=len, reverse=True)
+        self._any_token = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._rules: dict[str, str] = {}
         self._terminals: dict[str, str] = {}
 
-    def text(self, text: str) -> str:
-        """Fixed text, with each marker in it as this vocabulary has it."""
-        pieces = filter(None, self._markers.split(text))
-        return " ".join(self._tokens.get(piece) or literal(piece) for piece in pieces)
+    def text(self, pattern: str, name: str = "") -> str:
+        """A pattern, with each marker in it as this vocabulary has it.
+
+        Each word and each space is a lexeme, so that none runs on past the place where two patterns part.
+        """
+        special = self._tokens | {NAME: literal(name), ID: "/[A-Za-z0-9]{9}/", COUNT: "/[0-9]{1,2}/"}
+        return " ".join(
+            special.get(lexeme) or literal(lexeme)
+            for piece in self._any_token.split(pattern)
+            for lexeme in ([piece] if piece in self._tokens else _LEXEME.findall(piece))
+        )
 
     def terminal(self, definition: str) -> str:
         return self._terminals.setdefault(definition, f"TEXT_{len(self._terminals)}")
 
-    def through(self, marker: str, text: str | None = None) -> str:
-        """Free text, which must not be able to contain the marker, and then the marker."""
-        text, end = text or free_text(without=[marker]), self.text(marker)
-        return f"{self.terminal(text)} {end}" if end.startswith("<") else self.terminal(f"({text}) {end}")
+    def through(self, pattern: str, text: str | None = None) -> str:
+        """Free text, which must not be able to contain the pattern's first word, and then the pattern."""
+        text = text or free_text(without=words(pattern)[:1])
+        plain = self._any_token.split(beginnings(pattern)[1])[0]
+        return f"{self.terminal(f'({text}) {literal(plain)}')} {self.text(pattern.removeprefix(plain))}"
 
     def json(self, schema: dict[str, Any]) -> str:
         # A part of a tool's schema carries all that it refers to, so the parts can far outgrow the whole.

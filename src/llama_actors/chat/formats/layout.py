@@ -1,196 +1,177 @@
-"""How a whole reply is laid out: in most families, reasoning between two markers, then text and calls."""
+"""How a whole reply is laid out in most families: reasoning between two markers, then text and calls."""
 
-import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
-from llama_actors.chat.formats import history
-from llama_actors.chat.formats.calls import Calls, Tools, new_call
-from llama_actors.chat.formats.history import Messages
-from llama_actors.chat.formats.lark import Lark, either, free_text, literal
-from llama_actors.chat.formats.reader import JSON, SPACES, Malformed, Output, Reader, Reading
+from llama_actors.chat.formats.calls import Calls, Tools
+from llama_actors.chat.formats.lark import NOTHING, Lark, either, free_text, optional
+from llama_actors.chat.formats.patterns import beginnings, match, words
+from llama_actors.chat.formats.reader import Malformed, Output, Reader, Reading
+from llama_actors.messages import ToolCall
 
-_START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
-_CHANNEL_NAME = re.compile(r"<\|channel\|>\s*(\w*)")
-_RECIPIENT = re.compile(r"\bto=(functions\.)?([^\s<]*)")
+Position: TypeAlias = Literal["start", "reasoning", "after reasoning", "answer"]
+"""Where in a reply the prompt ends."""
 
 
 @dataclass(frozen=True, slots=True)
 class Expected:
     """What one reply may consist of."""
 
-    prompt_tail: str
+    position: Position
     tools: Tools
     answer: Literal["free", "constrained", "none"]
     most_calls: int = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Thoughts:
-    """The markers around reasoning."""
-
-    start: str
-    end: str
-    label: str = ""
-    """Plain text that follows the first marker."""
-    in_content: bool = False
-    """Whether templates take earlier reasoning as a part of the content, and not under a key."""
-
-    @property
-    def opener(self) -> str:
-        return self.start + self.label
-
-    def state(self, prompt_tail: str) -> Literal["open", "closed", "optional"]:
-        tail = prompt_tail.rstrip(SPACES)
-        return "open" if tail.endswith(self.opener) else "closed" if tail.endswith(self.end) else "optional"
-
-
-@dataclass(frozen=True, slots=True)
 class Blocks:
-    thoughts: Thoughts | None = None
     calls: Calls | None = None
+    reasoning: tuple[str, str] | None = None
+    """The patterns before and after it."""
+    text_starts: tuple[str, ...] = ()
+    """Some templates wrap text as well. The first is the answer's, and another is for text before a call."""
+    text_end: str = ""
 
     @property
-    def markers(self) -> tuple[str, ...]:
-        around_thoughts = (self.thoughts.start, self.thoughts.end) if self.thoughts else ()
-        return around_thoughts + (self.calls.markers if self.calls else ())
+    def patterns(self) -> tuple[str, ...]:
+        around_calls = self.calls.patterns if self.calls else ()
+        return (*(self.reasoning or ()), *self.text_starts, self.text_end, *around_calls)
 
-    def adapt(self, messages: Messages) -> Messages:
-        messages = self.calls.adapt(messages) if self.calls else messages
-        return (
-            history.reasoning_in_content(messages) if self.thoughts and self.thoughts.in_content else messages
-        )
+    def position(self, prompt: str) -> Position:
+        tail = prompt.rstrip()
+        if self.reasoning:
+            start, end = map(str.strip, self.reasoning)
+            # Where reasoning is a message of its own, any message may end as it does.
+            is_distinct = len(words(end)) == 1 and end != self.text_end
+            if tail.endswith(end if is_distinct else start + end):
+                return "after reasoning"
+            if tail.endswith(start):
+                return "reasoning"
+        return "answer" if tail.endswith(tuple(map(str.strip, self.text_starts))) else "start"
 
     def read(self, expected: Expected, reader: Reader, output: Output) -> Reading[None]:
-        if self.thoughts:
-            yield from _read_thoughts(self.thoughts, expected, reader, output)
-        if self.calls and expected.tools:
-            yield from _read_calls(self.calls, expected, reader, output)
+        calls = self.calls if expected.tools else None
+        if self.reasoning and expected.position in ("start", "reasoning"):
+            yield from self._read_reasoning(*self.reasoning, expected, reader, output)
+
+        first = [*self.text_starts, *(calls.heads if calls else ())] if expected.position != "answer" else []
+        while first:
+            output.text((yield from reader.spaces()))
+            found = yield from self._read_any(first, expected, reader, output.text)
+            if found is not None:
+                output.calls(found)
+            if not found:
+                break
+
+        # A constrained answer comes instead of calls, and whatever it quotes is part of it.
+        later = self._after_text(calls) if expected.answer == "free" else []
+        while later and (yield from reader.stream(output.text, *_first_words(later))):
+            if (found := (yield from self._read_any(later, expected, reader, output.text))) is not None:
+                output.calls(found)
         yield from reader.stream(output.last_text)
 
+    def _read_reasoning(
+        self, start: str, end: str, expected: Expected, reader: Reader, output: Output
+    ) -> Reading[None]:
+        output.text((yield from reader.spaces()))
+        # Some models open the block again after the template has.
+        if not (yield from reader.take(start.strip())) and expected.position == "start":
+            if (yield from reader.take(end)):  # Others close it unopened, to show that they will not think.
+                output.edge()
+            return None
+        output.edge()
+        heads = [*self.calls.heads_after_text] if self.calls and expected.tools else []
+        closer = words(end)[0]
+        while (yield from reader.stream(output.reasoning, closer, *_first_words(heads))) not in (
+            closer,
+            None,
+        ):
+            # A model may forget to close the block. But a call that it only thinks about must not be run.
+            written: list[str] = []
+            calls: list[ToolCall] = []
+            while found := (yield from self._read_any(heads, expected, reader, written.append, keep=True)):
+                calls += found
+                written.append((yield from reader.spaces()))
+                if (yield from reader.peek(closer)) or (yield from reader.at_end()):
+                    yield from match(reader, beginnings(end))
+                    yield from reader.spaces()
+                    if (yield from reader.at_end()):
+                        return output.calls(calls)
+                    output.reasoning("".join(written))
+                    return output.edge()
+            output.reasoning("".join(written))
+        yield from match(reader, beginnings(end))
+        return output.edge()
+
+    def _read_any(
+        self,
+        patterns: list[str],
+        expected: Expected,
+        reader: Reader,
+        write: Callable[[str], None],
+        *,
+        keep: bool = False,
+    ) -> Reading[list[ToolCall] | None]:
+        """Read one of the patterns, and any calls that it begins. If that fails, `write` gets the text.
+
+        With `keep` it gets the text either way.
+        """
+        calls: list[ToolCall] = []
+        reader.start_recording()
+        try:
+            found = yield from match(reader, patterns)
+            if (
+                self.calls
+                and found.pattern in self.calls.heads | self.calls.heads_after_text
+                and expected.tools
+            ):
+                calls = yield from self.calls.read(reader, found, expected.tools)
+        except Malformed:
+            write(reader.stop_recording())
+            return None
+        text = reader.stop_recording()
+        if keep:
+            write(text)
+        return calls
+
+    def _after_text(self, calls: Calls | None) -> list[str]:
+        return [*filter(None, [self.text_end]), *(calls.heads_after_text if calls else ())]
+
     def rule(self, expected: Expected, lark: Lark) -> str:
-        thoughts = self.thoughts
-        if not thoughts or (state := thoughts.state(expected.prompt_tail)) == "closed":
+        if not self.reasoning or expected.position in ("after reasoning", "answer"):
             return self._body_rule(expected, lark, [])
-        rest = rf"{lark.through(thoughts.end)} /\n{{1,2}}/?"
-        if state == "open":
+        start, end = self.reasoning
+        rest = rf"{lark.through(end)} /\n{{1,2}}/?"
+        if expected.position == "reasoning":
             return f"{rest} {self._body_rule(expected, lark, [])}"
-        return f"({lark.text(thoughts.opener)} {rest})? {self._body_rule(expected, lark, [thoughts.start])}"
+        opener = lark.through(start, r"/\n{0,2}/")
+        return f"({opener} {rest})? {self._body_rule(expected, lark, [words(start)[0]])}"
 
     def _body_rule(self, expected: Expected, lark: Lark, not_starting: list[str]) -> str:
         calls = self.calls
-        if calls is None:
-            return "@answer"
-        if calls.follows_text:
-            text = free_text(without=calls.openers, not_starting=not_starting)
-        else:
-            text = free_text(not_starting=[*not_starting, *calls.openers])
-        choices = []
-        if expected.answer != "none":
-            choices.append(lark.terminal(text) if expected.answer == "free" else "@answer")
-        if expected.tools:
-            opener = (
-                lark.through(calls.opener, text) if expected.answer == "free" else lark.text(calls.opener)
+        assert calls
+        is_begun = expected.position == "answer"
+        wrapper = "" if is_begun or not self.text_starts else lark.text(self.text_starts[0])
+        choices = [f"{optional(wrapper)} @answer"] if expected.answer == "constrained" else []
+        leads = [] if is_begun and expected.answer != "none" else [calls.lead_rule(lark)]
+        if expected.answer == "free":
+            # A call with no marker is a JSON object. Wrapped text needs no guard, since it cannot be a call.
+            first_words = [] if wrapper else _first_words([*calls.heads, calls.head.strip() or "{"])
+            text = free_text(
+                without=_first_words(self._after_text(calls)),
+                not_starting=[] if is_begun else [*not_starting, *first_words],
             )
-            choices.append(f"{opener} {calls.calls_rule(lark, expected.tools, expected.most_calls)}")
+            choices.append(f"{wrapper} {lark.terminal(text)}")
+            if self.text_end:
+                choices.append(f"{wrapper} {lark.through(self.text_end, text)}")
+            if calls.after_text is not None:
+                leads.append(f"{wrapper} {calls.lead_rule(lark, text)}")
+        if expected.tools and leads:
+            any_lead = either(lead.strip() or NOTHING for lead in leads)
+            choices.append(f"{any_lead} {calls.rule(lark, expected.tools, expected.most_calls)}")
         return either(choices)
 
 
-def _read_thoughts(thoughts: Thoughts, expected: Expected, reader: Reader, output: Output) -> Reading[None]:
-    state = thoughts.state(expected.prompt_tail)
-    if state == "closed":
-        return
-    output.text((yield from reader.spaces()))
-    # Some models open the block again after the template has.
-    if (yield from reader.take(thoughts.opener)) or state == "open":
-        output.edge()
-        yield from reader.stream(output.reasoning, thoughts.end)
-        yield from reader.take(thoughts.end)
-        output.edge()
-
-
-def _read_calls(calls: Calls, expected: Expected, reader: Reader, output: Output) -> Reading[None]:
-    # A constrained answer comes instead of calls, and whatever it quotes is part of it.
-    anywhere = calls.follows_text and expected.answer == "free"
-    while True:
-        if anywhere:
-            yield from reader.stream(output.text, *calls.openers)
-        else:
-            output.text((yield from reader.spaces()))
-        if not (yield from reader.peek(*calls.openers)):
-            return
-        reader.start_recording()
-        try:
-            output.calls((yield from calls.read(reader, expected.tools)))
-            reader.stop_recording()
-        except Malformed:
-            output.text(reader.stop_recording())
-            if not anywhere:
-                return
-
-
-class Channels:
-    """The replies of gpt-oss: a series of messages, each with a header that names its channel.
-
-    `<|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>final<|message|>...`
-
-    A call is a message `to=functions.f`. The token after it ends generation, so a reply has only one.
-    """
-
-    name = "gpt-oss"
-    markers = (_START, _CHANNEL, "<|constrain|>", _MESSAGE, _END)
-    opener = "to=functions."
-
-    def adapt(self, messages: Messages) -> Messages:
-        return history.one_call_each(history.preambles_as_reasoning(messages))
-
-    def read(self, expected: Expected, reader: Reader, output: Output) -> Reading[None]:
-        while True:
-            output.text((yield from reader.spaces()))
-            if not (yield from reader.peek(_START, _CHANNEL, self.opener)):
-                break
-            reader.start_recording()
-            try:
-                header = yield from reader.through(_MESSAGE)
-            except Malformed:
-                # A header that was cut short says nothing, unless it names a tool or runs on into words.
-                header = reader.stop_recording()
-                output.text(header if " " in header or self.opener in header else "")
-                break
-            if recipient := _RECIPIENT.search(header):
-                yield from _read_call(recipient, expected, reader, output)
-            else:
-                reader.stop_recording()
-                output.edge()
-                channel = match[1] if (match := _CHANNEL_NAME.search(header)) else "final"
-                if channel == "final":
-                    break
-                yield from reader.stream(output.reasoning if channel == "analysis" else output.text, _END)
-                output.edge()
-            yield from reader.take(_END)
-        yield from reader.stream(output.last_text)
-
-    def rule(self, expected: Expected, lark: Lark) -> str:
-        choices = []
-        if expected.answer != "none":
-            answer = "@answer" if expected.answer == "constrained" else lark.terminal(free_text())
-            choices.append(f"{lark.text(f'{_CHANNEL}final{_MESSAGE}')} {answer}")
-        commentary = lark.text(f"{_CHANNEL}commentary")
-        content_type = f'(" " ({lark.text("<|constrain|>")} " "?)? "json")?'
-        for name, parameters in expected.tools.items():
-            recipient = f'" " {literal(self.opener + name)}'
-            header = f"({commentary} {recipient} | {recipient} {commentary}) {content_type}"
-            choices.append(f"{header} {lark.text(_MESSAGE)} {lark.json(parameters)}")
-        analysis = f"{lark.text(f'{_CHANNEL}analysis{_MESSAGE}')} {lark.through(_END)}"
-        return f"({analysis} {lark.text(f'{_START}assistant')})? {either(choices)}"
-
-
-def _read_call(recipient: re.Match[str], expected: Expected, reader: Reader, output: Output) -> Reading[None]:
-    try:
-        if not expected.tools or not recipient[1]:
-            raise Malformed
-        output.calls([new_call(recipient[2], (yield from JSON.object(reader)))])
-        reader.stop_recording()
-    except Malformed:
-        output.text(reader.stop_recording())
-        yield from reader.stream(output.text, _END)
+def _first_words(patterns: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(word for pattern in patterns for word in words(pattern)[:1]))

@@ -7,10 +7,8 @@ read twice, and no more than the start of a marker stays unread between pieces.
 
 import re
 from collections.abc import Callable, Generator
-from functools import cache
-from typing import Any, TypeAlias, TypeVar
-
-import msgspec
+from functools import lru_cache
+from typing import TypeAlias, TypeVar
 
 from llama_actors.messages import ToolCall
 from llama_actors.replies import Part, Reasoning, Text
@@ -20,11 +18,6 @@ Reading: TypeAlias = Generator[None, None, Result]
 
 SPACES = " \t\r\n"
 _SPACES = re.compile(f"[{SPACES}]*")
-_MOST_DEPTH = 64
-_WORD = re.compile(r"[\w.+-]*")
-_UNESCAPED = re.compile(r'[^"\\]*')
-# Templates print scalars with Python's `str`, and so models have learned to.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Malformed(Exception):
@@ -49,17 +42,20 @@ class Reader:
         return "".join(recorded or ())
 
     def peek(self, *choices: str) -> Reading[str | None]:
-        """Which of these comes next, if any. None of them may begin another."""
-        while True:
-            undecided = False
-            for choice in choices:
-                ahead = self._text[self._position : self._position + len(choice)]
-                if ahead == choice:
-                    return choice
-                undecided |= choice.startswith(ahead)
-            if self.ended or not undecided:
-                return None
+        """The first of these that comes next, if any."""
+        for choice in choices:
+            while (ahead := self._text[self._position : self._position + len(choice)]) != choice:
+                if self.ended or not choice.startswith(ahead):
+                    break
+                yield
+            else:
+                return choice
+        return None
+
+    def at_end(self) -> Reading[bool]:
+        while not self.ended and self._position == len(self._text):
             yield
+        return self._position == len(self._text)
 
     def take(self, *choices: str) -> Reading[str | None]:
         found = yield from self.peek(*choices)
@@ -109,6 +105,15 @@ class Reader:
             raise Malformed
         return "".join(pieces)
 
+    def complete(self, reading: Reading[Result]) -> Result:
+        """The result of a reading, once the text has ended and so it cannot pause."""
+        try:
+            next(reading)
+        except StopIteration as done:
+            result: Result = done.value
+            return result
+        raise AssertionError("the text has not ended")
+
     def _advance(self, position: int) -> str:
         passed, self._position = self._text[self._position : position], position
         if self._recorded is not None:
@@ -116,81 +121,10 @@ class Reader:
         return passed
 
 
-@cache
+@lru_cache(256)
 def _marker_or_its_start(markers: tuple[str, ...]) -> re.Pattern[str]:
     starts = (re.escape(marker[:length]) + r"\Z" for marker in markers for length in range(1, len(marker)))
     return re.compile("|".join([f"({'|'.join(map(re.escape, markers))})", *starts]))
-
-
-def decoded(text: str) -> Any:
-    try:
-        return msgspec.json.decode(_PYTHON_WORDS.get(text, text))
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        raise Malformed from None
-
-
-class Notation:
-    """Reads JSON, or in a subclass a notation that differs only in its strings and keys.
-
-    It stops at the first character that is out of place, so that a bad call swallows little.
-    """
-
-    quote = '"'
-
-    def value(self, reader: Reader, depth: int = 0) -> Reading[Any]:
-        if depth > _MOST_DEPTH:
-            raise Malformed
-        yield from reader.spaces()
-        opener = yield from reader.take("{", "[", self.quote)
-        if opener == "{":
-            return (yield from self.members(reader, depth))
-        if opener == "[":
-            return (yield from self._items(reader, depth))
-        if opener:
-            return (yield from self.string(reader))
-        return decoded((yield from reader.run(_WORD)))
-
-    def object(self, reader: Reader) -> Reading[dict[str, Any]]:
-        yield from reader.expect("{")
-        return (yield from self.members(reader))
-
-    def members(self, reader: Reader, depth: int = 0) -> Reading[dict[str, Any]]:
-        """The rest of an object, after its brace."""
-        members = {}
-        yield from reader.spaces()
-        closer = yield from reader.take("}")
-        while closer != "}":
-            key = yield from self.key(reader)
-            yield from reader.expect(":")
-            members[key] = yield from self.value(reader, depth + 1)
-            closer = yield from reader.expect(",", "}")
-        return members
-
-    def key(self, reader: Reader) -> Reading[str]:
-        yield from reader.expect(self.quote)
-        return (yield from self.string(reader))
-
-    def string(self, reader: Reader) -> Reading[str]:
-        """The rest of a string, after its quote."""
-        pieces = ['"']
-        while True:
-            pieces.append((yield from reader.run(_UNESCAPED)))
-            found = (yield from reader.take('"', '\\"', "\\\\")) or (yield from reader.expect("\\"))
-            pieces.append(found)
-            if found == '"':
-                return str(decoded("".join(pieces)))
-
-    def _items(self, reader: Reader, depth: int) -> Reading[list[Any]]:
-        items = []
-        yield from reader.spaces()
-        closer = yield from reader.take("]")
-        while closer != "]":
-            items.append((yield from self.value(reader, depth + 1)))
-            closer = yield from reader.expect(",", "]")
-        return items
-
-
-JSON = Notation()
 
 
 class Output:
