@@ -26,8 +26,8 @@ INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR)
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* $(llama_ROOT)/lib*/libllama.*) \
 	$(addprefix vendor/llama.cpp/,llama.cmake bundle.py NOTICE)
 
-.PHONY: demo test test-pythons test-floors test-ray test-models test-installs \
-	lint install llama llama-prefix wheel bench soak upgrade clean
+.PHONY: demo test test-pythons test-floors test-ray test-models test-gpu prepare-gpu test-installs \
+	lint install llama llama-prefix llama-server wheel bench soak upgrade clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -54,7 +54,19 @@ test-ray: install
 	unshare --map-root-user --net $(BIN)/python -m tests.support.loopback $(BIN)/pytest -m ray $(ARGS)
 
 test-models: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -m models tests/models $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -m "models or not models" tests/models $(ARGS)
+
+# With `CMAKE_ARGS=-DGGML_CUDA=ON` or the like. Once `prepare-gpu` has run, `test-gpu` needs no network.
+BENCH ?= one-stream eight-streams stall cancel chats typed embed
+
+test-gpu: prepare-gpu
+	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
+	$(BIN)/python -m benchmarks $(BENCH) --against llama-server --no-save $(BENCH_ARGS)
+
+prepare-gpu: llama-server
+	$(BIN)/python -c "from tests.models import written; written.names()"
+	$(BIN)/llama-actors pull HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/llama-actors pull sentence-transformers/all-MiniLM-L6-v2
 
 test-installs: install
 	$(BIN)/pip install --quiet --group release
@@ -66,7 +78,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: install
+bench: llama-server
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Python itself is not built with AddressSanitizer, so its run-time has to be loaded first.
@@ -75,6 +87,9 @@ ASAN := LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=
 
 soak: install
 	$(if $(IS_SANITIZED),$(ASAN)) $(BIN)/python -m tests.support.soak $(ARGS)
+
+llama-server: install
+	$(BIN)/python -m tools.upstream
 
 upgrade: $(VENV)/ready
 	$(BIN)/python -m tools.upgrade $(TO) $(ARGS)

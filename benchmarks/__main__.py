@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import report, rounds
 from benchmarks.harness import Setup, Workload, discover
 from benchmarks.results import Result
-from llama_actors.llama.hardware import usable_cores
+from llama_actors.llama.hardware import all_devices, gpus_among, label, usable_cores
 from llama_actors.sources import resolve
 
 
@@ -39,7 +39,8 @@ def main() -> None:
     workloads = discover()
     arguments = parse(workloads)
     setup = Setup(resolve(arguments.model), arguments.threads)
-    conditions = f"{Path(arguments.model).name}, {setup.threads} threads, {processor()}"
+    hardware = ", ".join([processor(), *map(label, gpus_among(all_devices()))])
+    conditions = f"{Path(arguments.model).name}, {setup.threads} threads, {hardware}"
     failures = []
     for name in arguments.workloads or workloads:
         workload = workloads[name]

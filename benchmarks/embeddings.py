@@ -66,11 +66,12 @@ def throughput(setup: Setup) -> Contenders:
             yield play
 
     python = partial(open_llama_cpp_python, setup, embedding=True, n_ctx=512)
+    its_defaults = "--parallel", "-1", "--ctx-size", "0"
     return {
         OURS: embedding(open_embedder(setup.model, threads=setup.threads)),
         BARE: embedding(open_bare_loop(setup, "embed")),
         _PYTHON_FLASH: embedding(python(flash_attn=True)),
-        SERVER: embedding(open_llama_server(setup, embedding=True, n_parallel=-1, n_ctx=0)),  # Its defaults.
+        SERVER: embedding(open_llama_server(setup, "--embedding", *its_defaults)),
         PYTHON: embedding(python()),
     }
 

@@ -40,7 +40,7 @@ def goals(measured: Sequence[tuple[Workload, Result]]) -> str:
         for workload, result in measured
         for goal in workload.goals
     ]
-    return _table(["Workload", "Figure", "Against", "Goal", "Measured", "Met"], rows)
+    return table(["Workload", "Figure", "Against", "Goal", "Measured", "Met"], rows)
 
 
 def section(workload: Workload, result: Result) -> str:
@@ -54,7 +54,7 @@ def section(workload: Workload, result: Result) -> str:
     parts = [
         f"## {_title(workload)}",
         (getdoc(workload.contenders) or "").partition("\n\n")[2],
-        _table(["Figure", "Contender", "Value", f"{result.subject} ÷ this", "Rounds"], rows),
+        table(["Figure", "Contender", "Value", f"{result.subject} ÷ this", "Rounds"], rows),
         f"`{workload.name}`: {result.conditions}.",
     ]
     return "\n\n".join(filter(None, parts))
@@ -99,5 +99,5 @@ def _reads_better_inverted(value: float, unit: str) -> bool:
     return bool(unit) and value < 0.2
 
 
-def _table(heads: list[str], rows: list[list[str]]) -> str:
+def table(heads: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [heads, ["---"] * len(heads), *rows])

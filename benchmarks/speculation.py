@@ -7,14 +7,12 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks.generation import RATE, streams
 from benchmarks.harness import Contenders, Figures, Setup, workload
 from benchmarks.peers import OURS, SERVER, Peer, Trace, contending, open_llama_server, open_ours, user
 from llama_actors import MTP
 
-_DRAFT_MTP = 3  # llama.cpp's COMMON_SPECULATIVE_TYPE_DRAFT_MTP
 PASSAGE = (
     "The harbour at Kessick was built in 1874, after a winter in which the town lost eleven boats. Its two "
     "granite walls curve towards each other and leave a gap of forty yards, which pilots call the Needle. "
@@ -64,8 +62,8 @@ def acceptance(setup: Setup) -> Contenders:
         accepted, drafted = sum(trace.accepted for trace in traces), sum(trace.drafted for trace in traces)
         return {"accepted, %": 100 * accepted / drafted}
 
-    drafting: dict[str, Any] = {"speculative.types": [_DRAFT_MTP], "speculative.draft.n_max": 3}
+    drafting = "--spec-type", "draft-mtp", "--spec-draft-n-max", "3"
     return {
         OURS: contending(on_hybrid(partial(open_ours, speculation=MTP(3))), measure),
-        SERVER: contending(on_hybrid(partial(open_llama_server, **drafting)), measure),
+        SERVER: contending(on_hybrid(lambda hybrid: open_llama_server(hybrid, *drafting)), measure),
     }

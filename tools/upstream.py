@@ -5,6 +5,7 @@ Each part is fetched or compiled when it is first asked for, and kept beside the
 """
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -23,7 +24,10 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "llama_
 
 _SERVER_OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
+    "-DBUILD_SHARED_LIBS=OFF",
     "-DLLAMA_USE_SYSTEM_GGML=ON",
+    f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('llama_server.cmake')}",
+    "-DCMAKE_SKIP_RPATH=ON",
     *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "APP", "UI")),
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_OPENSSL=OFF",
@@ -51,17 +55,23 @@ def libraries() -> Path:
 
 
 def llama_server() -> Path:
-    """It links to our own build of ggml, so both run the same kernels. Compiling it takes about 9 minutes."""
-    prefix = libraries()
+    """The pinned llama-server, without llama.cpp's libraries. Run it in `server_environment()`."""
 
     def build(folder: Path) -> Path:
         print("Compiling llama-server. This happens once.", file=sys.stderr)
-        places = [f"-DCMAKE_PREFIX_PATH={prefix}", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
-        output("cmake", "-S", source(), "-B", folder, *places, *_SERVER_OPTIONS)
-        output("cmake", "--build", folder, "--target", "llama-server", "--parallel", str(os.cpu_count()))
+        cmake = [sys.executable, "-m", "cmake"]
+        output(*cmake, "-S", source(), "-B", folder, f"-DCMAKE_PREFIX_PATH={libraries()}", *_SERVER_OPTIONS)
+        output(*cmake, "--build", folder, "--target", "llama-server", "--parallel", str(os.cpu_count()))
         return folder / "bin"
 
-    return cached(f"server-{prefix.name}", build) / "llama-server"
+    return cached(f"server-{pin.read(ROOT)}-{platform.machine()}", build) / "llama-server"
+
+
+def server_environment() -> dict[str, str]:
+    """In this, llama-server loads the libraries that we are built against, with their kernels and GPUs."""
+    folder = next(libraries().glob("lib*/libllama.*")).parent
+    name = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
+    return os.environ | {name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))}
 
 
 def cached(name: str, make: Callable[[Path], Path]) -> Path:

@@ -7,9 +7,9 @@ from typing import Any
 from benchmarks.harness import Contenders, Figures, Round, Setup
 from benchmarks.peers.bare_loop import open_bare_loop
 from benchmarks.peers.llama_cpp_python import open_llama_cpp_python
-from benchmarks.peers.llama_server import LlamaServer, open_llama_server
 from benchmarks.peers.ours import Ours, open_ours
 from benchmarks.peers.peer import CONTEXT_SIZE, SLOTS, Peer, Trace, user
+from benchmarks.peers.servers import Server, open_llama_server, open_our_server
 
 __all__ = [
     "BARE",
@@ -20,13 +20,14 @@ __all__ = [
     "SERVER",
     "SERVER_64",
     "SLOTS",
-    "LlamaServer",
     "Ours",
     "Peer",
+    "Server",
     "Trace",
     "contending",
     "field",
     "open_llama_server",
+    "open_our_server",
     "open_ours",
     "user",
 ]
@@ -47,7 +48,7 @@ def field(setup: Setup, measure: Measure, rivals: Iterable[str]) -> Contenders:
         OURS: open_ours(setup),
         BARE: open_bare_loop(setup),
         SERVER: open_llama_server(setup),
-        SERVER_64: open_llama_server(setup, n_batch=64, n_ubatch=64),
+        SERVER_64: open_llama_server(setup, "--batch-size", "64", "--ubatch-size", "64"),
         PYTHON: open_llama_cpp_python(setup),
     }
     return {name: contending(openings[name], measure) for name in (OURS, *rivals)}

@@ -8,10 +8,11 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from benchmarks.harness import Figures, Setup
-from benchmarks.peers.peer import SLOTS, Messages, Peer, llama_prefix, user
+from benchmarks.peers.peer import SLOTS, Messages, Peer, user
 from benchmarks.rounds import peak_memory
 from llama_actors import _native
 from llama_actors.chat.template import ChatTemplate
+from tools import upstream
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
 _REPLY = "(the model's reply)"
@@ -67,7 +68,7 @@ async def open_bare_loop(setup: Setup, task: str = "generate") -> AsyncIterator[
 
 
 def _built() -> Path:
-    prefix = llama_prefix()
+    prefix = upstream.libraries()
     program = Path(__file__).parents[2] / "build" / f"bare-loop-{prefix.name}"
     if not program.exists() or program.stat().st_mtime < _SOURCE.stat().st_mtime:
         program.parent.mkdir(exist_ok=True)

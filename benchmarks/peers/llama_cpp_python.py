@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 from benchmarks.harness import Setup
-from benchmarks.peers.peer import CONTEXT_SIZE, Messages, Peer, Trace, llama_prefix, user
+from benchmarks.peers.peer import CONTEXT_SIZE, Messages, Peer, Trace, user
+from tools import upstream
 
 
 class LlamaCppPython(Peer):
@@ -53,7 +54,7 @@ class LlamaCppPython(Peer):
 @asynccontextmanager
 async def open_llama_cpp_python(setup: Setup, **options: Any) -> AsyncIterator[LlamaCppPython]:
     """The llama.cpp that `make` builds is an installation of it, so it has the same kernels as we do."""
-    sys.path.append(str(llama_prefix()))
+    sys.path.append(str(upstream.libraries()))
     from llama_cpp import Llama
 
     defaults = {"n_ctx": CONTEXT_SIZE, "n_threads": setup.threads, "n_threads_batch": setup.threads}

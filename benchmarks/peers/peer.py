@@ -1,9 +1,7 @@
 """What the workloads ask of a contender."""
 
 import asyncio
-import subprocess
 from dataclasses import dataclass, field
-from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -65,9 +63,3 @@ class Peer:
 
 def user(text: str) -> Messages:
     return [{"role": "user", "content": text}]
-
-
-def llama_prefix() -> Path:
-    """The installed llama.cpp that our own extension was built against."""
-    command = ["make", "--silent", "llama-prefix"]
-    return Path(subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).strip())

@@ -1,36 +1,28 @@
-"""A client of llama.cpp's own server."""
+"""llama.cpp's server and ours, as programs, and one client for both."""
 
 import asyncio
 import json
+import re
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from benchmarks.harness import Figures, Setup
+from benchmarks.peers.ours import end_tokens
 from benchmarks.peers.peer import CONTEXT_SIZE, SLOTS, Messages, Peer, Trace, user
 from benchmarks.rounds import peak_memory
-
-# A program by itself, so that the memory of our own imports is not counted against it.
-_PROGRAM = """
-import json, operator, sys, xllamacpp
-parameters = xllamacpp.CommonParams()
-for path, value in json.loads(sys.argv[1]).items():
-    owner, _, name = path.rpartition(".")
-    setattr(operator.attrgetter(owner)(parameters) if owner else parameters, name, value)
-server = xllamacpp.Server(parameters)
-print(server.listening_address, flush=True)
-sys.stdin.read()
-"""
+from tools import upstream
 
 
-class LlamaServer(Peer):
+class Server(Peer):
     """The client is bare sockets, so that it takes as little as it can from the server's cores."""
 
     def __init__(self, address: str, pid: int, endless: dict[str, Any]) -> None:
         """`endless` is what keeps a reply from ending early."""
-        self._url = urlsplit(address)
+        self.address = address
         self._pid = pid
         self._endless = endless
 
@@ -64,7 +56,7 @@ class LlamaServer(Peer):
 
     async def _post(self, path: str, body: object) -> AsyncGenerator[bytes, None]:
         """The lines of the response. Closing the iterator hangs up."""
-        url, payload = self._url, json.dumps(body).encode()
+        url, payload = urlsplit(self.address), json.dumps(body).encode()
         head = (
             f"POST {path} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Length: {len(payload)}\r\n"
             "Connection: close\r\nContent-Type: application/json\r\n\r\n"
@@ -82,29 +74,44 @@ class LlamaServer(Peer):
 
 
 @asynccontextmanager
-async def open_llama_server(setup: Setup, **parameters: Any) -> AsyncIterator[LlamaServer]:
-    """`parameters` are dotted attributes of llama.cpp's `common_params`. The rest keep their defaults."""
-    defaults = {
-        "model.path": str(setup.model),
-        "cpuparams.n_threads": setup.threads,
-        "cpuparams_batch.n_threads": setup.threads,
-        "n_parallel": SLOTS,
-        "n_ctx": SLOTS * CONTEXT_SIZE,
-    }
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-c", _PROGRAM, json.dumps(defaults | parameters)),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.DEVNULL,
-    )
+async def open_llama_server(setup: Setup, *flags: str) -> AsyncIterator[Server]:
+    """It has as many slots as we do, and as much room in each. `flags` come last, so they win."""
+    defaults = f"--port 0 --threads {setup.threads} --parallel {SLOTS} --ctx-size {SLOTS * CONTEXT_SIZE}"
+    command = upstream.llama_server(), "--model", setup.model, *defaults.split(), *flags
+    # A release build keeps its backends in bin, and the server looks for them in its working folder.
+    backends = next(upstream.libraries().glob("bin"), None)
+    async with _listening(*command, env=upstream.server_environment(), cwd=backends) as (address, pid):
+        yield Server(address, pid, {"ignore_eos": True})
+
+
+@asynccontextmanager
+async def open_our_server(setup: Setup, *flags: str) -> AsyncIterator[Server]:
+    defaults = f"--port 0 --threads {setup.threads} --slots {SLOTS} --context-size {CONTEXT_SIZE}"
+    command = sys.executable, "-m", "llama_actors.cli", "serve", setup.model, "--quiet", *defaults.split()
+    async with _listening(*command, "--speculation", "off", *flags) as (address, pid):
+        yield Server(address, pid, {"logit_bias": dict.fromkeys(end_tokens(setup), -1000)})
+
+
+@asynccontextmanager
+async def _listening(*command: str | Path, **options: Any) -> AsyncIterator[tuple[str, int]]:
+    """Run a server, and yield its address and process id once its log has named the address."""
+    process = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE, **options)
+    assert process.stderr
     try:
-        assert process.stdout
-        async for line in process.stdout:
-            if line.startswith(b"http://"):
-                yield LlamaServer(line.decode().strip(), process.pid, {"ignore_eos": True})
-                return
-        raise RuntimeError("llama-server did not start; is the bench dependency group installed?")
+        address = await _logged_address(process.stderr)
+        # A full pipe would stop the server. This task ends when the server does.
+        _draining = asyncio.create_task(process.stderr.read())  # noqa: RUF006
+        yield address, process.pid
     finally:
         if process.returncode is None:
-            process.kill()
+            process.terminate()
         await process.wait()
+
+
+async def _logged_address(log: asyncio.StreamReader) -> str:
+    text = ""
+    async for line in log:
+        text += line.decode(errors="replace")
+        if address := re.search(r"http://127\.0\.0\.1:\d+", text):
+            return address[0]
+    raise RuntimeError(f"the server did not start:\n{text}")
