@@ -13,8 +13,6 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from llama_actors.chat.formats.format import Format, choose_format
 from llama_actors.messages import Message, as_dict
 from tests.formats.test_upstream import QUESTION, ROUND, TOOLS
@@ -29,6 +27,8 @@ FIXED = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
 
 
 def compared(source: str, format: Format) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
     def theirs(messages: Any, **variables: Any) -> str:
         return render_jinja_template([messages], chat_template=source, **variables)[0][0]
 

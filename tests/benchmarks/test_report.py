@@ -57,3 +57,7 @@ def test_publishing_one_workload_keeps_the_others_and_the_prose(tmp_path, monkey
     )
     assert (text[:13], text[-15:]) == ("# Performance", "The last word.\n")
     assert {"222", "333"} <= set(ElementTree.parse(page.with_suffix(".svg")).getroot().itertext())
+
+
+def test_every_workload_imports_with_the_development_dependencies():
+    assert {"one-stream", "embed", "server"} <= discover().keys()

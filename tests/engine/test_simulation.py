@@ -23,7 +23,8 @@ class Simulation:
             "batch_size": rng.choice([24, 64]),
             "ram_cache_bytes": rng.choice([0, 1500, 10**6]),
             "cache": CacheAbilities(
-                rewinds=drafter != "mtp" and rng.random() < 0.6,
+                rewinds=(rewinds := drafter != "mtp" and rng.random() < 0.6),
+                shares=rewinds or rng.random() < 0.6,
                 memory="recurrent" if rng.random() < 0.5 else "attention",
             ),
             "drafter": drafter,

@@ -5,6 +5,7 @@ import pytest
 
 from llama_actors.chat.formats.format import choose_format
 from llama_actors.chat.formats.history import with_instructions_placed
+from llama_actors.chat.formats.patterns import SLOTS
 from llama_actors.messages import Message, ToolCall, as_dict
 from llama_actors.replies import Text
 from tests.formats.families import QUESTION, TEMPLATES, TOOLS, family, merged
@@ -34,6 +35,18 @@ def test_calls_are_native_wherever_the_template_writes_them(name):
 def test_a_template_that_shows_no_chat_has_nothing_to_parse(source):
     format = choose_format(source)
     assert (format.tools, format.markers) == ("generic", ())
+
+
+def test_a_reply_that_holds_the_character_of_a_slot_is_only_text():
+    format = choose_format(TEMPLATES["mistral"].replace("[TOOL_CALLS]", "{{ c.id }}[TOOL_CALLS]"))
+    parser, reply = format.parser("start", TOOLS), f"A {''.join(SLOTS)}."
+    assert (format.tools, merged(parser.feed(reply) + parser.finish())) == ("native", [Text(reply)])
+
+
+def test_plain_words_that_a_template_writes_after_an_answer_stay_in_answers():
+    format = choose_format("{% for m in messages %}{{ m.content }}\n{{ '### Next ' + m.role }}\n{% endfor %}")
+    parser = format.parser("start", None)
+    assert merged(parser.feed("A\n### Next steps") + parser.finish()) == [Text("A\n### Next steps")]
 
 
 def test_calls_that_cannot_be_read_back_are_generic():

@@ -93,6 +93,7 @@ class ScriptedBackend:
         self._cut(slot, length)
 
     def copy(self, source, target):
+        assert self.limits.cache.shares
         self._cut(target, 0)
         if self._fault("state"):
             raise StateLost("scripted loss")

@@ -186,12 +186,10 @@ def with_instructions_placed(messages: Messages, place: Instructions) -> Message
                 _append_as_user(placed, waiting)
             placed += [first, *rest]
             waiting = ""
-        elif (text := _joined(*(each["content"] for each in (first, *rest)))) and (
-            placed or place == "nowhere"
-        ):
-            waiting = text
-        elif not placed and place == "first":
-            placed.append(first | {"content": text})
+        elif placed or place == "nowhere":
+            waiting = _joined(*(message["content"] for message in (first, *rest)))
+        else:
+            placed.append(first | {"content": _joined(*(message["content"] for message in (first, *rest)))})
     if waiting:
         _append_as_user(placed, waiting)
     return placed

@@ -27,6 +27,7 @@ from llama_actors.chat.formats.patterns import (
     MARKER,
     NAME,
     REASONING,
+    SLOTS,
     TEXT,
     VALUE,
     split_shared_end,
@@ -77,13 +78,16 @@ class Inference:
 
     def blocks(self) -> Blocks:
         """Without calls."""
-        start, _, end = self._pattern(ANSWERED).partition(TEXT)
+        start, shows_text, end = self._pattern(ANSWERED).partition(TEXT)
+        if not shows_text:
+            return Blocks(reasoning=self._reasoning)
         preamble, found, _ = self._pattern(calling({}, content=trials.ANSWER)).partition(TEXT)
         starts = [start, preamble] if found and words(start) and NAME not in preamble else [start]
+        end = self._before_turn_end(end).strip()
         return Blocks(
             reasoning=self._reasoning,
             text_starts=tuple(dict.fromkeys(each.lstrip("\n") for each in starts if words(each))),
-            text_end=self._before_turn_end(end).strip(),
+            text_end=end if starts_with_marker(end) else "",  # Plain words may be part of any answer.
         )
 
     def calls(self) -> Calls | None:
@@ -119,25 +123,20 @@ class Inference:
         if not start and words(end) and words(end)[0] in plain:  # An empty block is always written.
             start = "".join(words(before)[-1:])
         start = start or split_shared_start(thinking([]), before)[1]
-        return (
-            (start.lstrip("\n").rstrip(), end.strip())
-            if words(start) and words(end) and TEXT not in start
-            else None
-        )
+        if not words(start) or TEXT in start or not end.lstrip().startswith(("<", "[")):
+            return None
+        return start.lstrip("\n").rstrip(), end.strip()
 
     def _infer_turn_end(self) -> list[str]:
         """The word that ends a turn, and the marker that opens the next."""
-        ending = words(self._after_question([ANSWERED]).partition(trials.ANSWER)[2])
-        in_history = words(
-            self._adapted.render([ASKED, ANSWERED, ASKED], self._tools).partition(trials.ANSWER)[2]
-        )
+        last = self._after_question([ANSWERED])
+        earlier = self._adapted.render([ASKED, ANSWERED, ASKED], self._tools)
+        ending, in_history = (words(text.partition(trials.ANSWER)[2]) for text in (last, earlier))
         if (prompt := words(self._prompt)) and ending[-len(prompt) :] == prompt:  # It opens a reply unasked.
             ending = prompt[:1]
         end = "".join(ending[-1:] or in_history[:1])
-        return [
-            end,
-            *[later for word, later in pairwise(in_history) if word == end and MARKER.match(later)][:1],
-        ]
+        openers = [later for word, later in pairwise(in_history) if word == end and MARKER.match(later)]
+        return [end, *openers[:1]]
 
     def _infer_calls(self) -> Calls:
         arguments = {KEYS[0]: _NUMBER}
@@ -159,7 +158,7 @@ class Inference:
         after_text: str | None = "" if starts_with_marker(head) else None
         if words(head) and TEXT in (before := beside_text.partition(written)[0]):
             after_text = split_shared_end(before.partition(TEXT)[2], head)[0]
-            after_text = after_text if words(after_text + head)[0] != NAME else None
+            after_text = None if words(after_text + head)[0] in SLOTS else after_text
 
         example = self._written(calling({"a_parameter": "its value"})).replace(NAMES[0], "the_tool")
         before_value, value, after_value = example.partition("its value")
@@ -234,7 +233,7 @@ class Inference:
         if text.startswith(self._prompt):
             return text.removeprefix(self._prompt)
         # The prompt may have more in the middle, such as a reminder of the format.
-        return without_start(split_shared_start(text, self._prompt)[1], words(self._prompt)[-1])
+        return without_start(split_shared_start(text, self._prompt)[1], "".join(words(self._prompt)[-1:]))
 
     def _after_question(self, reply: list[dict[str, Any]], **variables: Any) -> str:
         prompt = self._adapted.render(

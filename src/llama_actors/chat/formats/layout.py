@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from llama_actors.chat.formats.calls import Calls, Tools
 from llama_actors.chat.formats.lark import NOTHING, Lark, either, free_text, optional
-from llama_actors.chat.formats.patterns import beginnings, match, words
+from llama_actors.chat.formats.patterns import SLOTS, beginnings, match, words
 from llama_actors.chat.formats.reader import Malformed, Output, Reader, Reading
 from llama_actors.messages import ToolCall
 
@@ -174,4 +174,5 @@ class Blocks:
 
 
 def _first_words(patterns: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(word for pattern in patterns for word in words(pattern)[:1]))
+    """What to watch free text for. A slot cannot be recognized there."""
+    return [*dict.fromkeys(word for pattern in patterns for word in words(pattern)[:1] if word not in SLOTS)]

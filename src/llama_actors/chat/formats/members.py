@@ -94,42 +94,29 @@ class Members:
 
     def rule(self, lark: Lark, name: str, parameters: Schema) -> str:
         schema = as_object(parameters)
-        notation = self.notation
-        values = (
-            _RawStrings(lark, parameters, notation.quote) if notation and notation.has_raw_strings else None
-        )
-        listed = properties(schema).items()
-        before = lark.text(self.before)
-        required = schema.get("required", ())
-        members = [
-            (
-                f"{before} {literal(key)} {self._value_rule(lark, value, parameters, values)}",
-                key in required,
-            )
-            for key, value in (_sorted(listed) if self.sorts_keys else listed)
-        ]
-        first = lark.text(self.first)
-        if _is_free_form(schema):
-            value = self._value_rule(lark, schema.get("additionalProperties", True), parameters, values)
-            member = lark.rule(rf"{before} /[\w.-]+/ {value}")
-            return f"({first} {member} ({lark.text(self.separator)} {member})*)?"
-        # With no member, some templates still write the white space before the first.
-        return _series(lark, members, first, lark.text(self.separator), empty=optional(first) or NOTHING)
+        raw_strings = _RawStrings(lark, parameters, self.notation.quote if self.notation else "")
+        first, before, separator = map(lark.text, (self.first, self.before, self.separator))
 
-    def _value_rule(
-        self, lark: Lark, schema: Schema | bool, root: Schema, values: "_RawStrings | None"
-    ) -> str:
-        choices = []
-        for branch in branches(schema, root):
+        def after_key(branch: Schema) -> str:
             _, middle, after = next(form for form in self.forms if form.type == branch["type"])
-            if values:
-                value = f"{values.branch(branch)} {lark.text(after)}"
-            elif self.notation:
-                value = f"{_quoted_rule(lark, branch, root, self.notation.quote)} {lark.text(after)}"
+            if self.notation is None:
+                return f"{lark.text(middle)} {_bare_rule(lark, branch, parameters, after)}"
+            if self.notation.has_raw_strings:
+                value = raw_strings.branch(branch)
             else:
-                value = _bare_rule(lark, branch, root, after)
-            choices.append(f"{lark.text(middle)} {value}")
-        return either(choices)
+                value = _quoted_rule(lark, branch, parameters, self.notation.quote)
+            return f"{lark.text(middle)} {value} {lark.text(after)}"
+
+        def member(key: str, value: Schema | bool) -> str:
+            return f"{before} {key} {either(map(after_key, branches(value, parameters)))}"
+
+        if _is_free_form(schema):
+            any_member = lark.rule(member(r"/[\w.-]+/", schema.get("additionalProperties", True)))
+            return f"({first} {any_member} ({separator} {any_member})*)?"
+        listed = _sorted(properties(schema).items()) if self.sorts_keys else properties(schema).items()
+        members = [(member(literal(key), value), key in schema.get("required", ())) for key, value in listed]
+        # With no member, some templates still write the white space before the first.
+        return _series(lark, members, first, separator, empty=optional(first) or NOTHING)
 
 
 def _allowed(root: Schema, key: str) -> list[Schema]:

@@ -86,14 +86,16 @@ class Reader:
 
     def stream(self, sink: Callable[[str], None], *markers: str) -> Reading[str | None]:
         """Pass on the text up to the first of these markers, which stays unread, or else to the end."""
-        pattern = _marker_or_its_start(markers)
         while True:
-            match = pattern.search(self._text, self._position) if markers else None
+            match = (
+                _marker_or_its_start(markers, self.ended).search(self._text, self._position)
+                if markers
+                else None
+            )
             sink(self._advance(match.start() if match else len(self._text)))
             if match and match[1]:
                 return match[1]
             if self.ended:
-                sink(self._advance(len(self._text)))
                 return None
             yield
 
@@ -122,9 +124,11 @@ class Reader:
 
 
 @lru_cache(256)
-def _marker_or_its_start(markers: tuple[str, ...]) -> re.Pattern[str]:
+def _marker_or_its_start(markers: tuple[str, ...], ended: bool) -> re.Pattern[str]:
+    """Where one marker begins another, the longer wins, so it has to be waited for."""
     starts = (re.escape(marker[:length]) + r"\Z" for marker in markers for length in range(1, len(marker)))
-    return re.compile("|".join([f"({'|'.join(map(re.escape, markers))})", *starts]))
+    whole = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+    return re.compile("|".join([*(() if ended else starts), f"({whole})"]))
 
 
 class Output:

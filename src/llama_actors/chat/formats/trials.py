@@ -25,18 +25,15 @@ _RESULTS = ("Trialresult", "Otherresult")
 _UNQUOTED_THOUGHT = re.compile(f"{THOUGHT}(?!['\"])")
 """A template that is given a list of parts may only print the list."""
 _LATER_QUESTION = {"role": "user", "content": "Laterquestion"}
-
-
-def tool(name: str, **types: dict[str, Any]) -> dict[str, Any]:
-    described = {key: schema | {"description": "A parameter."} for key, schema in types.items()}
-    parameters = {"type": "object", "properties": described, "required": list(types)[:1]}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": "A tool.", "parameters": parameters},
-    }
-
-
-TOOLS = [tool(name, **{key: {"type": "string"} for key in KEYS}) for name in NAMES]
+_PARAMETERS = {
+    "type": "object",
+    "properties": {key: {"type": "string", "description": "A parameter."} for key in KEYS},
+    "required": [KEYS[0]],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": _PARAMETERS}}
+    for name in NAMES
+]
 ASKED = {"role": "user", "content": QUESTION}
 ANSWERED = {"role": "assistant", "content": ANSWER}
 
