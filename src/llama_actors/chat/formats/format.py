@@ -51,10 +51,10 @@ class Format:
             )
         uses_tools = tools or any("tool_calls" in message for message in messages)
         messages = history.linked(messages)
-        if is_generic := self.tools == "generic":
+        if self.tools == "generic":
             messages = history.as_plain_text(messages)
         if tools and self.tools != "native":
-            messages = history.with_tools_described(messages, tools, self.call_example, is_generic=is_generic)
+            messages = history.with_tools_described(messages, tools, self.call_example)
             tools = None
         if not self.has_developer:
             messages = history.developer_as_system(messages)

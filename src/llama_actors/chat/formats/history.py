@@ -16,7 +16,8 @@ _TOOL_INSTRUCTIONS = """You can call these tools:
 
 To call a tool, write:
 {example}
-{result}When you need no tool, answer in plain text."""
+When you have its result, or need no tool, answer in plain text."""
+"""It does not name the tag around results, or a small model would make results up in that tag."""
 
 
 def linked(messages: Messages) -> Messages:
@@ -148,14 +149,9 @@ def as_plain_text(messages: Messages) -> Messages:
     return [message | {"content": "\n".join(filter(None, blocks))} for message, blocks in groups]
 
 
-def with_tools_described(
-    messages: Messages, tools: list[dict[str, Any]], example: str, *, is_generic: bool
-) -> Messages:
-    instructions = _TOOL_INSTRUCTIONS.format(
-        tools="\n".join(_as_json(tool["function"]) for tool in tools),
-        example=example,
-        result="Its result will come back in <tool_response>. " if is_generic else "",
-    )
+def with_tools_described(messages: Messages, tools: list[dict[str, Any]], example: str) -> Messages:
+    described = "\n".join(_as_json(tool["function"]) for tool in tools)
+    instructions = _TOOL_INSTRUCTIONS.format(tools=described, example=example)
     first, *rest = messages
     if first["role"] in _INSTRUCTING:
         return [first | {"content": _joined(first["content"], instructions)}, *rest]
