@@ -92,7 +92,8 @@ with blocking.open_model(sys.argv[1], threads=1, isolation="process") as model:
 @pytest.mark.parametrize("patched", ["before", "after"])
 def test_it_works_under_nest_asyncio_and_keeps_its_worker_threads(patched):
     program = """
-import asyncio, nest_asyncio
+import asyncio
+nest_asyncio = __import__("nest_asyncio2" if sys.version_info >= (3, 14) else "nest_asyncio")
 from llama_actors import ToolCall
 
 threads = set()

@@ -51,7 +51,7 @@ def members(kind):
     assigned = re.findall(r"self\.(\w+) = ", inspect.getsource(own["__init__"])) if has_own_init(kind) else []
     return {
         written(name, own[name]) if inspect.isfunction(own.get(name)) else name
-        for name in (*own, *own.get("__annotations__", ()), *assigned)
+        for name in (*own, *inspect.get_annotations(kind), *assigned)
         if not name.startswith("_") and not hasattr(Exception, name)
     }
 

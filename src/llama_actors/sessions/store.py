@@ -186,7 +186,10 @@ class _Database:
             if self._path:
                 self._prepare(self._path)
             self._connection = connection = sqlite3.connect(
-                self._path or ":memory:", LOCK_PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
+                self._path or ":memory:",
+                timeout=LOCK_PATIENCE_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
             )
             is_new = self._is_new()  # Before anything is written to a file that may not be ours.
             self._execute_when_free("PRAGMA journal_mode = WAL", LOCK_PATIENCE_SECONDS)
