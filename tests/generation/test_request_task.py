@@ -52,7 +52,8 @@ async def test_a_requests_log_lines_have_its_callers_fields():
     try:
         async with open_model(Script("ok")) as model:
             chat = await model.session("shared")
-            with structlog.testing.capture_logs([structlog.contextvars.merge_contextvars]) as events:
+            with structlog.testing.capture_logs() as events:
+                structlog.get_config()["processors"].insert(0, structlog.contextvars.merge_contextvars)
                 await gather(ask("a"), ask("b"))
     finally:
         structlog.reset_defaults()

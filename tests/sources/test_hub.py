@@ -123,7 +123,8 @@ def test_a_stalled_download_can_be_cancelled_and_leaves_nothing(hub, tmp_path):
     with pytest.raises(InterruptedError):
         resolve("org/repo", report=cancel_once_stalled)
     assert hub.hung_up.wait(10)
-    assert list(tmp_path.glob("huggingface/hub/*/blobs/*")) == []
+    # Older versions of huggingface_hub keep ETAG.incomplete, and resume from it.
+    assert all(path.suffixes == [".incomplete"] for path in tmp_path.glob("huggingface/hub/*/blobs/*"))
 
 
 def test_a_download_ends_with_its_killed_process_and_the_next_clears_up(hub, tmp_path):
