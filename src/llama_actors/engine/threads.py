@@ -4,6 +4,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -47,8 +48,12 @@ class WorkQueue:
         future.add_done_callback(self._unfinished.discard)
         future.add_done_callback(lambda _: on_done())
         if len(self._threads) < min(len(self._unfinished), self._most_threads):
-            self._threads.append(start_thread(self._name, self._work))
-        self._queue.put((work, future))
+            with suppress(RuntimeError):  # Python 3.12 starts no thread once it has begun to exit.
+                self._threads.append(start_thread(self._name, self._work))
+        if self._threads:
+            self._queue.put((work, future))
+        else:
+            _do(work, future)
         return future
 
     def finish(self) -> None:
