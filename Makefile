@@ -79,6 +79,7 @@ lint: install
 	$(BIN)/mypy
 
 bench: llama-server
+	$(BIN)/pip install --quiet --group bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Python itself is not built with AddressSanitizer, so its run-time has to be loaded first.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import report, rounds
 from benchmarks.harness import Setup, Workload, discover
+from benchmarks.peers import server_with
 from benchmarks.results import Result
 from llama_actors.llama.hardware import all_devices, gpus_among, label, usable_cores
 from llama_actors.sources import resolve
@@ -20,7 +21,15 @@ def parse(workloads: dict[str, Workload]) -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--against", action="append", default=[], metavar="NAME", help="only these rivals")
-    parser.add_argument("--no-save", action="store_true", help="only print; --against implies it")
+    parser.add_argument(
+        "--try",
+        dest="trials",
+        action="append",
+        default=[],
+        metavar="FLAGS",
+        help="add llama-server with these",
+    )
+    parser.add_argument("--no-save", action="store_true", help="only print; --against and --try imply it")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - workloads.keys():
         parser.error(f"there is no workload called {', '.join(unknown)}")
@@ -38,21 +47,22 @@ def processor() -> str:
 def main() -> None:
     workloads = discover()
     arguments = parse(workloads)
-    setup = Setup(resolve(arguments.model), arguments.threads)
+    setup = Setup(resolve(arguments.model), arguments.threads, arguments.trials)
+    only = [*arguments.against, *map(server_with, arguments.trials)] if arguments.against else []
     hardware = ", ".join([processor(), *map(label, gpus_among(all_devices()))])
     conditions = f"{Path(arguments.model).name}, {setup.threads} threads, {hardware}"
     failures = []
     for name in arguments.workloads or workloads:
         workload = workloads[name]
         try:
-            result = Result(conditions, rounds.run(workload, setup, arguments.rounds, arguments.against))
+            result = Result(conditions, rounds.run(workload, setup, arguments.rounds, only))
         except ChildProcessError as error:
             failures.append(f"{name}: {error}")
             continue
         print(report.section(workload, result), end="\n\n", flush=True)
         if workload.goals:
             print(report.goals([(workload, result)]), end="\n\n", flush=True)
-        if not (arguments.no_save or arguments.against):
+        if not (arguments.no_save or arguments.against or arguments.trials):
             result.save(name)
             report.publish(workloads.values())
     sys.exit("\n".join(failures) or None)

@@ -12,15 +12,28 @@ from typing import Any
 
 from benchmarks.generation import cancel
 from benchmarks.harness import Contenders, Figures, Goal, Round, Setup, filler, measuring, workload
-from benchmarks.peers import BARE, OURS, PYTHON, SERVER, Peer, open_llama_server
+from benchmarks.peers import (
+    BARE,
+    OURS,
+    PYTHON,
+    SERVER,
+    Peer,
+    flags_of,
+    open_llama_server,
+    rivals_of,
+    server_with,
+)
 from benchmarks.peers.bare_loop import open_bare_loop
 from benchmarks.peers.llama_cpp_python import open_llama_cpp_python
+from benchmarks.peers.onnx_runtime import open_onnx_runtime
 from llama_actors import Embedder, open_embedder
 from llama_actors.sources import resolve
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _RATE = "texts/s"
 _PYTHON_FLASH = f"{PYTHON}, flash_attn"
+_ONNX = "ONNX Runtime"
+_BEST_SERVER = server_with("-np 8 -kvu")
 
 
 def mixed_texts(count: int, seed: int) -> list[str]:
@@ -42,14 +55,18 @@ async def rate(embed: Callable[[list[str]], Awaitable[Sized]], count: int, numbe
 @workload(
     "embed",
     seconds=110,
-    goals=[Goal(_RATE, [SERVER, PYTHON, _PYTHON_FLASH], at_least=1.7), Goal(_RATE, [BARE], at_least=0.9)],
-    most_rounds={SERVER: 3, PYTHON: 2},
+    goals=[
+        Goal(_RATE, [SERVER], at_least=1.7),
+        Goal(_RATE, [_BEST_SERVER], at_least=1),
+        Goal(_RATE, [_ONNX], at_least=1),
+    ],
+    most_rounds={_PYTHON_FLASH: 3},
 )
 def throughput(setup: Setup) -> Contenders:
     """Embeddings
 
-    all-MiniLM-L6-v2 in F16, whatever the model is elsewhere, on 512 texts in one call. They have a median of
-    20 words, and 250 at most. llama-server with a batch of 64 is left out, since a text must fit its batch.
+    all-MiniLM-L6-v2, whatever the model is elsewhere, on 512 texts in one call. They have a median of 20
+    words, and 250 at most. ONNX Runtime has it in float32, and takes batches of 16 texts of like length.
     """
     setup = replace(setup, model=resolve(MODEL))
 
@@ -65,14 +82,16 @@ def throughput(setup: Setup) -> Contenders:
             await peer.embed(mixed_texts(16, -1))
             yield play
 
-    python = partial(open_llama_cpp_python, setup, embedding=True, n_ctx=512)
-    its_defaults = "--parallel", "-1", "--ctx-size", "0"
+    its_defaults = "--embedding", "--parallel", "-1", "--ctx-size", "0"
     return {
         OURS: embedding(open_embedder(setup.model, threads=setup.threads)),
         BARE: embedding(open_bare_loop(setup, "embed")),
-        _PYTHON_FLASH: embedding(python(flash_attn=True)),
-        SERVER: embedding(open_llama_server(setup, "--embedding", *its_defaults)),
-        PYTHON: embedding(python()),
+        **{
+            name: embedding(open_llama_server(setup, *its_defaults, *flags_of(name)))
+            for name in rivals_of(setup, [SERVER, _BEST_SERVER])
+        },
+        _PYTHON_FLASH: embedding(open_llama_cpp_python(setup, embedding=True, n_ctx=512, flash_attn=True)),
+        _ONNX: embedding(open_onnx_runtime(setup)),
     }
 
 

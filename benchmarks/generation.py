@@ -6,18 +6,17 @@ from functools import partial
 from itertools import pairwise
 from time import perf_counter
 
-from benchmarks.harness import Contenders, Figures, Goal, Setup, filler, workload
+from benchmarks.harness import PEAK_MEMORY, Contenders, Figures, Goal, Setup, filler, workload
 from benchmarks.peers import (
     BARE,
-    PEERS,
     PYTHON,
     SERVER,
-    SERVER_64,
     Peer,
     Trace,
     contending,
     field,
     open_ours,
+    server_with,
     user,
 )
 
@@ -25,6 +24,8 @@ TOPICS = ["a lighthouse", "a robot", "two sisters", "a storm", "an old map", "a 
 RATE = "tokens/s"
 _GAP = "longest gap, s"
 _FIRST_TOKEN = "first token, s"
+_BEST_FOR_STREAMS = server_with("-kvu --cache-ram 0")
+_BEST_FOR_STALLS = server_with("-b 32 -fa off")
 
 
 async def streams(count: int, tokens: int, peer: Peer, number: int) -> Figures:
@@ -37,27 +38,36 @@ one_stream_rate = partial(streams, 1, 128)
 eight_streams_rate = partial(streams, 8, 64)
 
 
-@workload("one-stream", seconds=60, goals=[Goal(RATE, [BARE], at_least=0.95), Goal(RATE, PEERS, at_least=1)])
+@workload(
+    "one-stream",
+    seconds=60,
+    goals=[
+        Goal(RATE, [SERVER], at_least=1.05),
+        Goal(RATE, [_BEST_FOR_STREAMS], at_least=1),
+        Goal(RATE, [BARE], at_least=0.97),
+        Goal(PEAK_MEMORY, [PYTHON], at_most=1.2),
+    ],
+)
 def one_stream(setup: Setup) -> Contenders:
     """One stream
 
     A short prompt, and a reply of 128 tokens.
     """
-    return field(setup, one_stream_rate, [BARE, *PEERS])
+    return field(setup, one_stream_rate, [BARE, SERVER, _BEST_FOR_STREAMS, PYTHON])
 
 
 @workload(
     "eight-streams",
-    seconds=80,
-    goals=[Goal(RATE, [SERVER], at_least=1.25), Goal(RATE, [BARE], at_least=0.9)],
-    most_rounds={SERVER_64: 3, PYTHON: 3},
+    seconds=70,
+    goals=[Goal(RATE, [SERVER], at_least=1.4), Goal(RATE, [_BEST_FOR_STREAMS], at_least=1)],
+    most_rounds={PYTHON: 2},
 )
 def eight_streams(setup: Setup) -> Contenders:
     """Eight streams
 
     Eight short prompts at once, and 64 tokens for each.
     """
-    return field(setup, eight_streams_rate, [BARE, *PEERS])
+    return field(setup, eight_streams_rate, [BARE, SERVER, _BEST_FOR_STREAMS, PYTHON])
 
 
 @workload(
@@ -65,10 +75,10 @@ def eight_streams(setup: Setup) -> Contenders:
     seconds=100,
     goals=[
         Goal(_GAP, [SERVER], at_most=1 / 15),
-        Goal(_GAP, [SERVER_64], at_most=1),
-        Goal(_FIRST_TOKEN, [SERVER], at_most=1.5),
+        Goal(_GAP, [_BEST_FOR_STALLS], at_most=1),
+        Goal(_FIRST_TOKEN, [SERVER], at_most=1),
     ],
-    most_rounds={SERVER_64: 3},
+    most_rounds={_BEST_FOR_STALLS: 3},
 )
 def stall(setup: Setup) -> Contenders:
     """Stall beside a long prompt
@@ -87,13 +97,13 @@ def stall(setup: Setup) -> Contenders:
         gap = max(after - before for before, after in pairwise(live.times))
         return {_GAP: gap, _FIRST_TOKEN: long.times[0] - long.began}
 
-    return field(setup, measure, [SERVER, SERVER_64])
+    return field(setup, measure, [SERVER, _BEST_FOR_STALLS])
 
 
 @workload(
     "cancel",
     seconds=60,
-    goals=[Goal(_FIRST_TOKEN, [SERVER], at_most=1 / 30), Goal(_FIRST_TOKEN, [SERVER_64], at_most=1)],
+    goals=[Goal(_FIRST_TOKEN, [SERVER], at_most=1 / 100), Goal(_FIRST_TOKEN, [_BEST_FOR_STALLS], at_most=1)],
     most_rounds={SERVER: 3, PYTHON: 1},
 )
 def recovery(setup: Setup) -> Contenders:
@@ -111,7 +121,7 @@ def recovery(setup: Setup) -> Contenders:
         await peer.chat(user(f"Question {number}: why is the sky blue?"), 1, short)
         return {_FIRST_TOKEN: short.times[0] - short.began}
 
-    return field(setup, measure, PEERS)
+    return field(setup, measure, [SERVER, _BEST_FOR_STALLS, PYTHON])
 
 
 @workload("isolation", seconds=18)

@@ -39,7 +39,7 @@ Contenders: TypeAlias = Mapping[str, Contender]
 PEAK_MEMORY = "peak memory, MB"
 """Of the contender's process and its children, unless the contender gives a figure by this name itself."""
 
-_LEADING_MODULES = ["generation", "sessions", "typed", "embeddings", "responsiveness"]
+_LEADING_MODULES = ["generation", "depth", "sessions", "typed", "embeddings", "responsiveness"]
 _WORDS = (
     "river stone market window garden letter winter engine doctor forest bridge silver morning island "
     "teacher kitchen planet animal story village yellow quiet open small early follow carry build watch"
@@ -50,6 +50,8 @@ _WORDS = (
 class Setup:
     model: Path
     threads: int
+    server_trials: Sequence[str] = ()
+    """Flags to try llama-server with, beside those that a workload names."""
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,6 @@ def _title(workload: Workload) -> str:
 
 
 def _compared(result: Result, contender: str, figure: str) -> list[str]:
-    if figure == PEAK_MEMORY:
-        return ["", ""]
     ratio = None if contender == result.subject else result.ratio(contender, figure)
     return [_with_interval(ratio, _TIMES) if ratio else "", str(len(result.values(contender, figure)))]
 

@@ -10,11 +10,12 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from benchmarks.harness import Contenders, Figures, Goal, Round, Setup, filler, workload
-from benchmarks.peers import BARE, PEERS, PYTHON, SERVER, SERVER_64, Peer, field, open_ours, user
+from benchmarks.harness import PEAK_MEMORY, Contenders, Figures, Goal, Round, Setup, filler, workload
+from benchmarks.peers import BARE, PYTHON, SERVER, Peer, field, open_ours, server_with, user
 
 USERS, TURNS, REPLY_TOKENS = 16, 3, 16
 _RATE = "turns/s"
+_BEST_SERVER = server_with("-np 4")
 
 
 async def chat_rate(peer: Peer, number: int) -> Figures:
@@ -29,9 +30,13 @@ async def chat_rate(peer: Peer, number: int) -> Figures:
 
 @workload(
     "chats",
-    seconds=400,
-    goals=[Goal(_RATE, [SERVER], at_least=3.3), Goal(_RATE, [BARE], at_least=0.85)],
-    most_rounds={SERVER_64: 1, PYTHON: 1},
+    seconds=200,
+    goals=[
+        Goal(_RATE, [SERVER], at_least=4),
+        Goal(_RATE, [_BEST_SERVER], at_least=1),
+        Goal(PEAK_MEMORY, [PYTHON], at_most=1.7),
+    ],
+    most_rounds={PYTHON: 2},
 )
 def chats(setup: Setup) -> Contenders:
     """Chats with a shared system prompt
@@ -39,7 +44,7 @@ def chats(setup: Setup) -> Contenders:
     16 users arrive together on 8 slots, share a new 600-token system prompt, and take 3 turns with replies of
     16 tokens.
     """
-    return field(setup, chat_rate, [BARE, *PEERS])
+    return field(setup, chat_rate, [BARE, SERVER, _BEST_SERVER, PYTHON])
 
 
 @workload("resume", seconds=20)

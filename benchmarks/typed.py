@@ -6,10 +6,11 @@ from typing import Literal
 import msgspec
 
 from benchmarks.harness import Contenders, Figures, Goal, Setup, workload
-from benchmarks.peers import PEERS, Peer, field
+from benchmarks.peers import PYTHON, SERVER, Peer, field, server_with
 
 OBJECTS = 3
 _RATE = "objects/s"
+_RIVALS = [SERVER, server_with("-kvu --cache-ram 0"), PYTHON]
 
 
 class Ticket(msgspec.Struct, forbid_unknown_fields=True):
@@ -19,7 +20,7 @@ class Ticket(msgspec.Struct, forbid_unknown_fields=True):
     estimated_priority_from_one_to_five: Literal[1, 2, 3, 4, 5]
 
 
-@workload("typed", seconds=55, goals=[Goal(_RATE, PEERS, at_least=1.8)])
+@workload("typed", seconds=55, goals=[Goal(_RATE, _RIVALS, at_least=1.8)])
 def objects(setup: Setup) -> Contenders:
     """Typed objects
 
@@ -35,4 +36,4 @@ def objects(setup: Setup) -> Contenders:
             msgspec.json.decode(await peer.json(prompt, schema), type=Ticket)
         return {_RATE: OBJECTS / (perf_counter() - began)}
 
-    return field(setup, measure, PEERS)
+    return field(setup, measure, _RIVALS)

@@ -15,10 +15,8 @@ __all__ = [
     "BARE",
     "CONTEXT_SIZE",
     "OURS",
-    "PEERS",
     "PYTHON",
     "SERVER",
-    "SERVER_64",
     "SLOTS",
     "Ours",
     "Peer",
@@ -26,32 +24,45 @@ __all__ = [
     "Trace",
     "contending",
     "field",
+    "flags_of",
     "open_llama_server",
     "open_our_server",
     "open_ours",
+    "rivals_of",
+    "server_with",
     "user",
 ]
 
 OURS = "llama_actors"
 SERVER = "llama-server"
-SERVER_64 = "llama-server, batch 64"
 PYTHON = "llama-cpp-python"
 BARE = "bare C++ loop"
-PEERS = [SERVER, SERVER_64, PYTHON]
 
 Measure = Callable[[Any, int], Awaitable[Figures]]
 
 
+def server_with(flags: str) -> str:
+    """The name of llama-server with other settings than its defaults."""
+    return f"{SERVER} {flags}"
+
+
+def rivals_of(setup: Setup, named: Iterable[str]) -> list[str]:
+    return [*named, *map(server_with, setup.server_trials)]
+
+
+def flags_of(server: str) -> list[str]:
+    return server.removeprefix(SERVER).split()
+
+
 def field(setup: Setup, measure: Measure, rivals: Iterable[str]) -> Contenders:
     """Us, and these rivals."""
-    openings: dict[str, AbstractAsyncContextManager[Peer]] = {
-        OURS: open_ours(setup),
-        BARE: open_bare_loop(setup),
-        SERVER: open_llama_server(setup),
-        SERVER_64: open_llama_server(setup, "--batch-size", "64", "--ubatch-size", "64"),
-        PYTHON: open_llama_cpp_python(setup),
+    others = {OURS: open_ours, BARE: open_bare_loop, PYTHON: open_llama_cpp_python}
+    return {
+        name: contending(
+            others[name](setup) if name in others else open_llama_server(setup, *flags_of(name)), measure
+        )
+        for name in (OURS, *rivals_of(setup, rivals))
     }
-    return {name: contending(openings[name], measure) for name in (OURS, *rivals)}
 
 
 @asynccontextmanager
