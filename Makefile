@@ -26,7 +26,7 @@ INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR)
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* $(llama_ROOT)/lib*/libllama.*) \
 	$(addprefix vendor/llama.cpp/,llama.cmake bundle.py NOTICE)
 
-.PHONY: demo test test-pythons test-floors test-ray test-models test-gpu prepare-gpu test-installs \
+.PHONY: demo test test-pythons test-floors test-ray test-models test-kernels test-gpu prepare-gpu test-installs \
 	lint install llama llama-prefix llama-server wheel bench soak upgrade clean
 
 demo: install
@@ -55,6 +55,10 @@ test-ray: install
 
 test-models: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -m "models or not models" tests/models $(ARGS)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user, or the like.
+test-kernels: install
+	$(BIN)/pytest -n 2 -m kernels tests/native $(ARGS)
 
 # With `CMAKE_ARGS=-DGGML_CUDA=ON` or the like. Once `prepare-gpu` has run, `test-gpu` needs no network.
 BENCH ?= one-stream eight-streams stall cancel chats typed embed

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
-from benchmarks.generation import cancel
+from benchmarks.generation import RATE, cancel, streams
 from benchmarks.harness import Contenders, Figures, Goal, Round, Setup, filler, measuring, workload
 from benchmarks.peers import (
     BARE,
@@ -18,10 +18,13 @@ from benchmarks.peers import (
     PYTHON,
     SERVER,
     Peer,
+    Trace,
     flags_of,
     open_llama_server,
+    open_ours,
     rivals_of,
     server_with,
+    user,
 )
 from benchmarks.peers.bare_loop import open_bare_loop
 from benchmarks.peers.llama_cpp_python import open_llama_cpp_python
@@ -32,6 +35,7 @@ from llama_actors.sources import resolve
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _RATE = "texts/s"
 _PYTHON_FLASH = f"{PYTHON}, flash_attn"
+_SHARES = "both, %"
 _ONNX = "ONNX Runtime"
 _BEST_SERVER = server_with("-np 8 -kvu")
 
@@ -135,3 +139,37 @@ def query(setup: Setup) -> Contenders:
         "beside bulk": measuring(opening(), partial(latency, 1000)),
         "idle": measuring(opening(), partial(latency, 0)),
     }
+
+
+@workload("shared-cores", seconds=40, goals=[Goal(_SHARES, at_least=80)])
+def shared_cores(setup: Setup) -> Contenders:
+    """A model and a pool on the same cores
+
+    One stream and bulk embedding, each with every core. A figure is the speed together as a share of the
+    speed alone, so the two add up to 100 if sharing costs nothing.
+    """
+
+    async def measure(ours: Peer, pool: Embedder, number: int) -> Figures:
+        tokens_alone = (await streams(1, 128, ours, number))[RATE]
+        texts_alone = (await rate(pool.embed, 256, number))[_RATE]
+        tokens, texts, began = Trace(), 0, perf_counter()
+        writing = asyncio.create_task(ours.chat(user(f"Story {number}: write about a fox."), 2000, tokens))
+        while perf_counter() < began + 4:
+            texts += len(await pool.embed(mixed_texts(256, number)))
+        seconds = perf_counter() - began
+        shares = {
+            "stream, %": 100 * len(tokens.times) / seconds / tokens_alone,
+            "pool, %": 100 * texts / seconds / texts_alone,
+        }
+        await cancel(writing)
+        return {_SHARES: sum(shares.values()), **shares}
+
+    @asynccontextmanager
+    async def both(isolation: Literal["thread", "process"]) -> AsyncIterator[Round]:
+        async with (
+            open_ours(setup, isolation=isolation) as ours,
+            open_embedder(MODEL, threads=setup.threads, isolation=isolation) as pool,
+        ):
+            yield partial(measure, ours, pool)
+
+    return {"in processes": both("process"), "in threads": both("thread")}

@@ -24,10 +24,9 @@ private:
     py::buffer_info info_;
 };
 
-auto saver(Extent extent) {
-    return [extent](Context& context, int sequence) {
-        return py::memoryview(py::cast(without_gil([&] { return context.save(sequence, extent); })));
-    };
+template <typename Save>
+py::memoryview saved(Save save) {
+    return py::memoryview(py::cast(without_gil(save)));
 }
 
 void bind_parameters(py::module_& module) {
@@ -37,11 +36,13 @@ void bind_parameters(py::module_& module) {
         .def_readwrite("cache_size", &C::cache_size)
         .def_readwrite("batch_size", &C::batch_size)
         .def_readwrite("sequences", &C::sequences)
+        .def_readwrite("idle_sequences", &C::idle_sequences)
         .def_readwrite("draft_tokens", &C::draft_tokens)
         .def_readwrite("threads", &C::threads)
         .def_readwrite("key_type", &C::key_type)
         .def_readwrite("value_type", &C::value_type)
         .def_readwrite("flash_attention", &C::flash_attention)
+        .def_readwrite("own_kernels", &C::own_kernels)
         .def_readwrite("rope_scaling", &C::rope_scaling)
         .def_readwrite("rope_factor", &C::rope_factor)
         .def_readwrite("rope_base", &C::rope_base)
@@ -86,6 +87,13 @@ py::tuple run(Context& context, std::vector<std::tuple<int, std::vector<Token>, 
 void bind_context(py::module_& module) {
     bind_parameters(module);
     module.def("release_compute_threads", release_compute_threads, WithoutGil());
+    module.def(
+        "kernel_set",
+        [] {
+            initialize_library();
+            return checked_kernels().name;
+        },
+        WithoutGil());
 
     py::class_<State>(module, "_State", py::buffer_protocol()).def_buffer([](const State& state) {
         return py::buffer_info(reinterpret_cast<const uint8_t*>(state.bytes().data()),
@@ -106,6 +114,12 @@ void bind_context(py::module_& module) {
                                    for (auto& line : context.opening_log()) lines.append(lenient_text(line));
                                    return lines;
                                })
+        .def_property_readonly("own_nodes",
+                               [](const Context& context) {
+                                   const auto [attention, linear] = context.own_nodes();
+                                   return std::pair(attention, linear);
+                               })
+        .def_property_readonly("threads", &Context::threads)
         .def_property_readonly("pulse", &Context::pulse)
         .def("set_interrupted", &Context::set_interrupted, "value"_a)
         .def("start_sampling", &Context::start_sampling, "sequence"_a, "parameters"_a, "history"_a,
@@ -132,16 +146,25 @@ void bind_context(py::module_& module) {
             },
             "sequence"_a, "length"_a, "checkpoint"_a = py::none())
         .def("copy", &Context::copy, "source"_a, "target"_a, WithoutGil())
-        .def("deduplicate", &Context::deduplicate, "source"_a, "target"_a, "length"_a, WithoutGil())
-        .def("save", saver(Extent::whole), "sequence"_a)
-        .def("checkpoint", saver(Extent::partial), "sequence"_a)
+        .def(
+            "save",
+            [](Context& context, int sequence, int start, std::optional<int> end) {
+                return saved([&] { return context.save(sequence, start, end); });
+            },
+            "sequence"_a, "start"_a = 0, "end"_a = py::none())
+        .def(
+            "checkpoint",
+            [](Context& context, int sequence) {
+                return saved([&] { return context.checkpoint(sequence); });
+            },
+            "sequence"_a)
         .def(
             "restore",
-            [](Context& context, int sequence, const py::buffer& state) {
+            [](Context& context, int sequence, const py::buffer& state, int keep) {
                 const Borrowed borrowed(state);
-                without_gil([&] { context.restore(sequence, borrowed.bytes()); });
+                without_gil([&] { context.restore(sequence, borrowed.bytes(), keep); });
             },
-            "sequence"_a, "state"_a);
+            "sequence"_a, "state"_a, "keep"_a = 0);
 }
 
 }  // namespace llama_actors

@@ -58,7 +58,6 @@ void bind_model(py::module_& module) {
         .def_property_readonly("size_bytes", fact(llama_model_size))
         .def_property_readonly("layers", fact(llama_model_n_layer))
         .def_property_readonly("head_layers", fact(llama_model_n_layer_nextn))
-        .def_property_readonly("has_head", &Model::has_head)
         .def_property_readonly("recurrent", &Model::recurrent)
         .def_property_readonly("diffuses", fact(llama_model_is_diffusion))
         .def_property_readonly("has_encoder", fact(llama_model_has_encoder))

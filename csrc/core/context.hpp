@@ -13,11 +13,13 @@ struct ContextParameters {
     int cache_size = 256;
     int batch_size = 256;
     int sequences = 1;
+    int idle_sequences = 0;  // More of them, although no step holds more than `sequences`.
     int draft_tokens = 0;
     int threads = 1;
     std::string key_type = "f16";
     std::string value_type = "f16";
     std::optional<bool> flash_attention;
+    bool own_kernels = false;
     std::optional<std::string> rope_scaling;
     float rope_factor = 0;  // Zero, here and below, is the model's own value.
     float rope_base = 0;
@@ -43,6 +45,8 @@ public:
 
     int max_drafts() const { return max_drafts_; }
     uint64_t fingerprint() const { return fingerprint_; }
+    int threads() const { return llama_n_threads(target_->get()); }  // Those of the last step.
+    NodeCounts own_nodes() const { return target_->own_nodes(); }
     // What llama.cpp said as it made the context, which includes the sizes of its buffers.
     const std::vector<std::string>& opening_log() const { return opening_log_; }
 
@@ -61,13 +65,15 @@ public:
 
     void rewind(int sequence, int length, std::optional<std::string_view> checkpoint);
     void copy(int source, int target);
-    // Frees the target's cells for the first tokens, which the caller knows to be the source's too.
-    void deduplicate(int source, int target, int length);
-    State save(int sequence, Extent extent);
-    void restore(int sequence, std::string_view state);
+    // A rewindable sequence can be saved in segments, so that a prefix that many have is kept once.
+    State save(int sequence, int start, std::optional<int> end);
+    State checkpoint(int sequence);
+    // The sequence keeps its first `keep` tokens, and takes the rest from a state that goes on from there.
+    void restore(int sequence, std::string_view state, int keep);
 
 private:
     struct Call;
+    struct Spare;
 
     // Whether a sequence can be cut back to any length, without a checkpoint.
     bool rewindable() const { return rewinds_ && !head_; }
@@ -77,6 +83,7 @@ private:
     std::vector<Sample> sample(const Entry& entry, int end_row);
     void settle();
     void clear(int sequence);
+    State dump(int sequence, Extent extent);
     void load(int sequence, Extent extent, std::string_view state);
 
     std::atomic<bool> entered_{false};
@@ -91,6 +98,7 @@ private:
     bool recurrent_;
     bool rewinds_;
     bool batches_;
+    int most_entries_;
     int max_drafts_;
     uint64_t fingerprint_;
     std::vector<std::string> opening_log_;

@@ -29,12 +29,14 @@ llama_rope_scaling_type rope_scaling(const std::optional<std::string>& name) {
     throw std::invalid_argument("rope scaling must be none, linear or yarn, not " + *name);
 }
 
-llama_context_params translate(const ContextParameters& p) {
+llama_context_params translate(const ContextParameters& p, bool has_spare) {
     require_range("cache_size", p.cache_size, 1, max_cache_size);
-    require_range("the number of sequences", p.sequences, 1,
-                  static_cast<int64_t>(llama_max_parallel_sequences()));
+    const int most_sequences = static_cast<int>(llama_max_parallel_sequences()) - has_spare;
+    require_range("the number of sequences", p.sequences, 1, most_sequences);
+    require_range("the number of idle sequences", p.idle_sequences, 0, most_sequences - p.sequences);
     require_range("draft_tokens", p.draft_tokens, 0, max_draft_tokens);
-    require_range("batch_size", p.batch_size, p.sequences + p.draft_tokens + 1, max_batch_size);
+    require_range("batch_size", p.batch_size, p.sequences + p.idle_sequences + p.draft_tokens + 1,
+                  max_batch_size);
     require(p.batches || !p.draft_tokens, "drafts need a memory that can decode several sequences at once");
     require_range("threads", p.threads, 1, GGML_MAX_N_THREADS);
     require_range("the original context", p.rope_original_context, 0, max_cache_size);
@@ -46,9 +48,10 @@ llama_context_params translate(const ContextParameters& p) {
     llama_context_params native = llama_context_default_params();
     native.n_ctx = std::max(p.cache_size, p.batch_size);
     native.n_batch = native.n_ubatch = p.batch_size;
-    native.n_seq_max = p.sequences;
+    native.n_seq_max = p.sequences + p.idle_sequences + has_spare;
     native.n_rs_seq = p.draft_tokens;
-    native.n_outputs_max = std::min(p.batch_size, p.sequences * (1 + p.draft_tokens));
+    native.n_outputs_max =
+        std::clamp<int>(p.sequences * (1 + p.draft_tokens), native.n_seq_max, p.batch_size);
     native.n_outputs_max_per_seq = 1 + p.draft_tokens;
     native.n_threads = native.n_threads_batch = p.threads;
     native.pooling_type = LLAMA_POOLING_TYPE_NONE;
@@ -86,9 +89,9 @@ Context::Context(std::shared_ptr<Model> model, const ContextParameters& paramete
         llama_model_is_diffusion(weights)) {
         throw NativeError("only decoder-only models can generate text");
     }
-    const llama_context_params native = translate(parameters);
+    const llama_context_params native = translate(parameters, parameters.rewinds && !head);
     LogCapture log;
-    target_.emplace(model, native);
+    target_.emplace(model, native, parameters.own_kernels);
 
     std::vector<llama_adapter_lora*> adapters;
     std::vector<float> scales;
@@ -100,7 +103,7 @@ Context::Context(std::shared_ptr<Model> model, const ContextParameters& paramete
     if (llama_set_adapters_lora(target_->get(), adapters.data(), adapters.size(), scales.data())) {
         throw NativeError("llama.cpp cannot apply the adapters");
     }
-    if (head) head_.emplace(head, *target_, native);
+    if (head) head_.emplace(head, *target_, native, parameters.own_kernels);
 
     opening_log_ = std::move(log.lines);
     recurrent_ = model->recurrent();
@@ -108,8 +111,9 @@ Context::Context(std::shared_ptr<Model> model, const ContextParameters& paramete
     batches_ = parameters.batches;
     max_drafts_ = recurrent_ ? static_cast<int>(llama_n_rs_seq(target_->get())) : parameters.draft_tokens;
     fingerprint_ = hash(layout(*model, parameters) + (head ? layout(*head, parameters) : ""));
-    samplers_.resize(parameters.sequences);
-    lengths_.resize(parameters.sequences);
+    most_entries_ = parameters.sequences;
+    samplers_.resize(parameters.sequences + parameters.idle_sequences);
+    lengths_.resize(native.n_seq_max);
 }
 
 }  // namespace llama_actors

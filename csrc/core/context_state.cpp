@@ -11,6 +11,16 @@ enum Part { length_part, target_part, head_part, carried_part, part_count };
 
 }  // namespace
 
+// llama.cpp saves and restores only whole sequences. So a rewindable context has one more than its callers
+// see, which holds a segment for as long as this lives.
+struct Context::Spare {
+    explicit Spare(Context& owner) : context(owner), sequence(static_cast<int>(owner.samplers_.size())) {}
+    ~Spare() { context.clear(sequence); }
+
+    Context& context;
+    int sequence;
+};
+
 void Context::clear(int sequence) {
     lengths_[sequence] = 0;
     target_->trim(sequence, 0);
@@ -67,15 +77,25 @@ void Context::copy(int source, int target) {
     }
 }
 
-void Context::deduplicate(int source, int target, int length) {
-    const Call call(*this, {source, target});
-    require(rewindable(), "only plain attention can share part of a sequence");
-    require_range("length", length, 1, std::min(lengths_[source], lengths_[target]));
-    target_->share(source, target, length);
+State Context::save(int sequence, int start, std::optional<int> end) {
+    const Call call(*this, {sequence});
+    const int length = lengths_[sequence], stop = end.value_or(length);
+    if (start == 0 && stop == length) return dump(sequence, Extent::whole);
+    require(rewindable(), "only plain attention can be saved in segments");
+    require_range("end", stop, 1, length);
+    require_range("start", start, 0, stop - 1);
+    const Spare spare(*this);
+    target_->share(sequence, spare.sequence, start, stop);
+    lengths_[spare.sequence] = stop;
+    return dump(spare.sequence, Extent::whole);
 }
 
-State Context::save(int sequence, Extent extent) {
+State Context::checkpoint(int sequence) {
     const Call call(*this, {sequence});
+    return dump(sequence, Extent::partial);
+}
+
+State Context::dump(int sequence, Extent extent) {
     require(lengths_[sequence] > 0, "the sequence is empty");
     std::vector<State::Section> sections(part_count);
     sections[length_part] = State::Section::of(&lengths_[sequence], sizeof(int));
@@ -88,11 +108,25 @@ State Context::save(int sequence, Extent extent) {
     return State(sections, fingerprint_ + static_cast<int>(extent));
 }
 
-void Context::restore(int sequence, std::string_view state) {
+void Context::restore(int sequence, std::string_view state, int keep) {
     const Call call(*this, {sequence});
-    clear(sequence);
+    require_range("keep", keep, 0, rewindable() ? lengths_[sequence] : 0);
+    const auto load_segment = [&](int into) {
+        load(into, Extent::whole, state);
+        if (rewindable() && (target_->first_position(into) > keep || lengths_[into] < keep)) {
+            throw NativeError("the saved state does not go on from token " + std::to_string(keep));
+        }
+    };
     try {
-        load(sequence, Extent::whole, state);
+        if (keep == 0) {
+            clear(sequence);
+            return load_segment(sequence);
+        }
+        target_->trim(sequence, keep);
+        const Spare spare(*this);
+        load_segment(spare.sequence);
+        target_->share(spare.sequence, sequence, keep);
+        lengths_[sequence] = lengths_[spare.sequence];
     } catch (const NativeError&) {
         clear(sequence);
         throw;

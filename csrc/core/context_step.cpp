@@ -16,9 +16,9 @@ std::vector<int> sequences_of(const std::vector<Item>& items) {
 }  // namespace
 
 void Context::require_distinct(const std::vector<int>& sequences) const {
-    std::vector<bool> seen(lengths_.size());
+    std::vector<bool> seen(samplers_.size());
     for (const int sequence : sequences) {
-        require_range("a sequence", sequence, 0, std::ssize(lengths_) - 1);
+        require_range("a sequence", sequence, 0, std::ssize(seen) - 1);
         require(!seen[sequence], "a sequence is named twice");
         seen[sequence] = true;
     }
@@ -33,6 +33,7 @@ void Context::start_sampling(int sequence, SamplerParameters parameters, const s
 std::vector<std::vector<Token>> Context::draft(const std::vector<DraftRequest>& requests) {
     const Call call(*this, sequences_of(requests));
     require(head_.has_value(), "this context has no MTP head");
+    require_range("the requests for drafts", std::ssize(requests), 0, most_entries_);
     for (const DraftRequest& request : requests) {
         target_->model().require_tokens({&request.pending, 1});
         require_range("the number of drafts", request.count, 0, max_drafts_);
@@ -42,6 +43,7 @@ std::vector<std::vector<Token>> Context::draft(const std::vector<DraftRequest>& 
 
 std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vector<Entry>& entries) {
     const Call call(*this, sequences_of(entries));
+    require_range("the entries in a step", std::ssize(entries), 1, most_entries_);
     int64_t rows = 0;
     for (const Entry& entry : entries) {
         require(!entry.tokens.empty(), "an entry needs tokens");

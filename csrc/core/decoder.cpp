@@ -12,8 +12,8 @@ llama_state_seq_flags flags(Extent extent) {
 
 }  // namespace
 
-Decoder::Decoder(std::shared_ptr<Model> model, const llama_context_params& parameters)
-    : Runner(std::move(model), parameters) {
+Decoder::Decoder(std::shared_ptr<Model> model, const llama_context_params& parameters, bool own_kernels)
+    : Runner(std::move(model), parameters, own_kernels) {
     if (!llama_get_memory(get()) || !llama_get_causal_attn(get()))
         throw NativeError("this model does not generate text");
 }
@@ -36,11 +36,12 @@ void Decoder::trim(int sequence, int length) {
     }
 }
 
-void Decoder::share(int source, int target, int length) {
-    llama_memory_t memory = llama_get_memory(get());
-    if (!llama_memory_seq_rm(memory, target, 0, length))
-        throw NativeError("llama.cpp cannot share the sequence");
-    llama_memory_seq_cp(memory, source, target, 0, length);
+void Decoder::share(int source, int target, int start, int end) {
+    llama_memory_seq_cp(llama_get_memory(get()), source, target, start, end);
+}
+
+int Decoder::first_position(int sequence) const {
+    return llama_memory_seq_pos_min(llama_get_memory(get()), sequence);
 }
 
 State::Section Decoder::save(int sequence, Extent extent) const {

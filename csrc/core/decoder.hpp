@@ -12,14 +12,15 @@ enum class Extent { whole, partial };
 
 class Decoder : public Runner {
 public:
-    Decoder(std::shared_ptr<Model> model, const llama_context_params& parameters);
+    Decoder(std::shared_ptr<Model> model, const llama_context_params& parameters, bool own_kernels);
 
     std::span<const float> logits(int row) const;
     std::span<const float> hidden(int row) const;
 
     void trim(int sequence, int length);
-    // Makes `target` use the cells of `source` for its first `length` tokens, or for all if that is negative.
-    void share(int source, int target, int length = -1);
+    // Adds to `target` the cells of `source` from `start` to `end`, which is all the rest if it is negative.
+    void share(int source, int target, int start = 0, int end = -1);
+    int first_position(int sequence) const;
     State::Section save(int sequence, Extent extent) const;
     void restore(int sequence, Extent extent, std::string_view bytes);
 };

@@ -58,7 +58,7 @@ bool all_finite(const std::vector<float>& values) {
 }  // namespace
 
 Embedder::Embedder(std::shared_ptr<Model> model, const EmbedderParameters& parameters)
-    : runner_(model, translate(model.get(), parameters)),
+    : runner_(model, translate(model.get(), parameters), parameters.own_kernels),
       context_size_(parameters.context_size),
       width_(parameters.pooling == "rank" ? static_cast<int>(llama_model_n_cls_out(model->get()))
                                           : llama_model_n_embd_out(model->get())) {}
@@ -66,7 +66,7 @@ Embedder::Embedder(std::shared_ptr<Model> model, const EmbedderParameters& param
 void Embedder::set_threads(int threads) {
     const Exclusive exclusive(entered_);
     require_range("threads", threads, 1, GGML_MAX_N_THREADS);
-    llama_set_n_threads(runner_.get(), threads, threads);
+    runner_.set_most_threads(threads);
 }
 
 std::optional<std::vector<float>> Embedder::embed(const std::vector<std::vector<Token>>& texts) {

@@ -11,6 +11,7 @@ struct EmbedderParameters {
     int batch_size = 512;    // The most tokens in several.
     int threads = 1;
     std::optional<bool> flash_attention;
+    bool own_kernels = false;
 };
 
 class Embedder {

@@ -34,8 +34,8 @@ llama_context_params paired(llama_context_params parameters, Decoder& target) {
 
 }  // namespace
 
-Head::Head(std::shared_ptr<Model> model, Decoder& target, llama_context_params parameters)
-    : decoder(matching(std::move(model), target.model()), paired(parameters, target)),
+Head::Head(std::shared_ptr<Model> model, Decoder& target, llama_context_params parameters, bool own_kernels)
+    : decoder(matching(std::move(model), target.model()), paired(parameters, target), own_kernels),
       carried(parameters.n_seq_max, std::vector<float>(llama_model_n_embd_out(target.model().get()))) {
     if (llama_get_ctx_other(decoder.get()))
         throw NativeError("an MTP head that shares the model's memory is not supported");

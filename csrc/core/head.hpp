@@ -26,7 +26,7 @@ struct DraftRequest {
 
 class Head {
 public:
-    Head(std::shared_ptr<Model> model, Decoder& target, llama_context_params parameters);
+    Head(std::shared_ptr<Model> model, Decoder& target, llama_context_params parameters, bool own_kernels);
 
     void follow(const Decoder& target, const std::vector<Span>& spans);
     // Leaves the head's state as it found it.

@@ -5,8 +5,8 @@
 
 namespace llama_actors {
 
-Runner::Runner(std::shared_ptr<Model> model, llama_context_params parameters)
-    : embeds_(parameters.embeddings), model_(std::move(model)) {
+Runner::Runner(std::shared_ptr<Model> model, llama_context_params parameters, bool own_kernels)
+    : embeds_(parameters.embeddings), most_threads_(parameters.n_threads), model_(std::move(model)) {
     parameters.no_perf = true;
     parameters.abort_callback_data = this;
     parameters.abort_callback = [](void* data) {
@@ -14,6 +14,10 @@ Runner::Runner(std::shared_ptr<Model> model, llama_context_params parameters)
         self.pulse_.fetch_add(1, std::memory_order_relaxed);
         return self.interrupted_.load();
     };
+    if (own_kernels) {
+        parameters.cb_eval = OwnKernels::visit;
+        parameters.cb_eval_user_data = &kernels_.emplace(checked_kernels(), parameters.n_threads);
+    }
     const ErrorCapture errors;
     context_.reset(llama_init_from_model(model_->get(), parameters));
     if (!context_) errors.fail("llama.cpp cannot make a context");
@@ -34,6 +38,8 @@ int Runner::add(int sequence, int position, Token token, bool output, std::span<
 }
 
 Outcome Runner::run() {
+    const int threads = share_.threads(most_threads_);
+    llama_set_n_threads(get(), threads, threads);
     const ErrorCapture errors(&interrupted_);
     const auto type = llama_get_memory(get()) ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE;
     switch (const int code = llama_process(get(), type, batch_.get())) {

@@ -4,7 +4,9 @@
 #include <atomic>
 #include <optional>
 
+#include "core/core_share.hpp"
 #include "core/model.hpp"
+#include "core/own_kernels.hpp"
 
 namespace llama_actors {
 
@@ -12,15 +14,17 @@ enum class Outcome { done, full, interrupted };
 
 class Runner {
 public:
-    Runner(std::shared_ptr<Model> model, llama_context_params parameters);
+    Runner(std::shared_ptr<Model> model, llama_context_params parameters, bool own_kernels);
 
     llama_context* get() const { return context_.get(); }
     const Model& model() const { return *model_; }
+    NodeCounts own_nodes() const { return kernels_ ? kernels_->counts() : NodeCounts{}; }
 
     // Any thread may make these two calls. The pulse rises with each node that the CPU computes.
     void set_interrupted(bool value) { interrupted_ = value; }
     uint64_t pulse() const { return pulse_; }
 
+    void set_most_threads(int threads) { most_threads_ = threads; }
     void begin_batch();
     // Returns the row. `hidden` is the state that an MTP head reads beside the token.
     int add(int sequence, int position, Token token, bool output, std::span<const float> hidden = {});
@@ -30,6 +34,9 @@ private:
     std::atomic<bool> interrupted_{false};
     std::atomic<uint64_t> pulse_{0};
     bool embeds_;
+    int most_threads_;
+    CoreShare share_;
+    std::optional<OwnKernels> kernels_;
     std::shared_ptr<Model> model_;
     std::unique_ptr<llama_context, decltype(&llama_free)> context_{nullptr, llama_free};
     std::unique_ptr<llama_batch_ext, decltype(&llama_batch_ext_free)> batch_{nullptr, llama_batch_ext_free};

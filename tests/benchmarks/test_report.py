@@ -52,7 +52,7 @@ def test_publishing_one_workload_keeps_the_others_and_the_prose(tmp_path, monkey
     text = page.read_text()
     assert ("| 111 |" in text, "| 222 |" in text, "| 333 |" in text) == (False, True, True)
     assert (
-        "| bare C++ loop | at least 0.95\N{MULTIPLICATION SIGN} | 0.333\N{MULTIPLICATION SIGN} | **no**"
+        "| bare C++ loop | at least 0.97\N{MULTIPLICATION SIGN} | 0.333\N{MULTIPLICATION SIGN} | **no**"
         in text
     )
     assert (text[:13], text[-15:]) == ("# Performance", "The last word.\n")

@@ -1,11 +1,14 @@
 import logging
 import stat
+from unittest.mock import patch
 
 import pytest
 
 from llama_actors import LoadError
+from llama_actors.engine.cache import disk
 from llama_actors.engine.cache.disk import SnapshotFolder
 from tests.support import tiny
+from tests.support.bench import Bench
 from tests.support.driving import GREEDY, assert_same, fresh, open_tiny, until
 from tests.support.tiny import words
 
@@ -182,3 +185,17 @@ def test_forgetting_many_sessions_takes_few_scans(tmp_path, monkeypatch):
     scans[0]()
     folder.forget("later")
     assert len(scans) == 2
+
+
+def test_closing_writes_the_latest_sessions_that_fit_and_no_others(tmp_path):
+    folder = SnapshotFolder(tmp_path, 30_000, lambda line: None)
+    folder.open()
+    bench = Bench(slots=1, idle_slots=1, ram_cache_bytes=10**6, folder=folder)
+    for request, owner in enumerate("abcdefgh"):
+        bench.submit(request, [99] * 1400 + [ord(owner)] * 10, max_tokens=1, owner=owner)
+        bench.finish()
+    written = []
+    with patch.object(disk, "encode", lambda header, snapshot: written.append(header.owner) or []):
+        bench.cache.save_to_disk()
+        folder.close()
+    assert written == ["h", "g", "f"]

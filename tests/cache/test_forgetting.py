@@ -7,7 +7,7 @@ import pytest
 
 from llama_actors.engine.cache import disk
 from llama_actors.engine.cache.disk import SnapshotFolder, erase_snapshots, read_header
-from llama_actors.engine.cache.index import Snapshot, pack
+from llama_actors.engine.cache.index import Segment, Snapshot, pack
 from llama_actors.engine.host import ModelHost
 from llama_actors.engine.protocol import (
     Close,
@@ -39,7 +39,11 @@ class Host:
         self._events = SimpleQueue()
         self._host = ModelHost(LlamaWeights(settings), settings, self._events.put)
         self.send = self._host.handle
-        self.send(Open(0, ContextSettings(slots=1, context_size=1024, threads=1, draft_tokens=3 * mtp)))
+        self.send(
+            Open(
+                0, ContextSettings(slots=1, idle_slots=0, context_size=1024, threads=1, draft_tokens=3 * mtp)
+            )
+        )
 
     def wait(self, kind, condition=lambda event: True):
         while not (isinstance(event := self._events.get(timeout=60), kind) and condition(event)):
@@ -98,7 +102,7 @@ def test_what_is_kept_is_reused(kind, tmp_path):
 def test_an_engine_that_closes_still_forgets(kind, tmp_path, moment):
     host = Host(kind, tmp_path)
     host.submit(KEPT + SECRET, "alice")
-    with before("save", lambda slot: moment == "while it saves" and host.send(Forget(0, "alice"))):
+    with before("save", lambda *_: moment == "while it saves" and host.send(Forget(0, "alice"))):
         host.send(Close(0))
         host.wait(Closed)
     if moment == "after it has closed":
@@ -134,7 +138,7 @@ def write(folder, owner, fingerprint="model"):
 
 
 def snapshot_of(owner):
-    return Snapshot("", owner, pack([ord(owner[0])]), b"state", {})
+    return Snapshot("", owner, pack([ord(owner[0])]), [Segment(0, 1, b"state")], {})
 
 
 def test_erasing_takes_old_and_unfinished_files_of_any_model_and_then_reads_no_more(tmp_path, monkeypatch):

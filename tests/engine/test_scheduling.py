@@ -1,6 +1,6 @@
 import pytest
 
-from llama_actors.engine.protocol import CacheAbilities, Cancel
+from llama_actors.engine.protocol import CacheAbilities, Cancel, Forget
 from llama_actors.engine.scheduler import MOST_OVERTAKES
 from tests.support.bench import Bench
 
@@ -51,25 +51,6 @@ def test_a_running_stream_gets_a_token_in_every_step_beside_a_long_prompt():
     bench.submit(1, prompt(1, 1500))
     bench.step(20)
     assert bench.text(0) == "a" * 21
-
-
-@pytest.mark.parametrize(
-    ("row_seconds", "rows"), [(0.0001, 512), (0.001, 192), (0.005, 64), (0.01, 20), (1, 16)]
-)
-def test_chunks_follow_the_measured_speed(row_seconds, rows):
-    bench = Bench(budget=0.205, batch_size=512, context_size=8192, cost=lambda count: count * row_seconds)
-    bench.submit(0, prompt(0, 8000))
-    bench.step(12)
-    assert bench.batch_rows[-1] == rows
-
-
-@pytest.mark.parametrize(("has_stream", "rows"), [(False, 64), (True, 28)])
-def test_a_step_stretches_further_for_a_tile_when_no_stream_waits_for_it(has_stream, rows):
-    bench = Bench(budget=0.2, batch_size=512, cost=lambda count: count * 0.0065)
-    bench.submit(0, prompt(0, 3), max_tokens=100 if has_stream else 1)
-    bench.submit(1, prompt(1, 2000))
-    bench.step(12)
-    assert bench.batch_rows[-1] == rows
 
 
 def test_a_waiting_request_that_is_cancelled_is_never_evaluated():
@@ -131,16 +112,6 @@ def test_followers_carry_on_when_their_leader_is_cancelled():
     assert (bench.ended, sum(bench.batch_rows)) == ([0, 1, 2], 300 + 2 * 10)
 
 
-@pytest.mark.parametrize(("on_cpu", "slots_in_steps"), [(True, [[1], [0], [1], [0]]), (False, [[0, 1]] * 4)])
-def test_on_a_cpu_a_long_stream_and_a_prompt_take_turns(on_cpu, slots_in_steps):
-    bench = Bench(on_cpu=on_cpu)
-    bench.submit(0, prompt(0, 640), max_tokens=100)
-    bench.step(11)
-    bench.submit(1, prompt(1, 1500))
-    bench.step(4)
-    assert [[slot for slot, _, _ in batch] for batch in bench.backend.batches[-4:]] == slots_in_steps
-
-
 def test_a_prefix_restored_from_ram_shares_cells_with_its_twin_in_a_slot():
     bench = Bench(ram_cache_bytes=10**6)
     for request, owner in enumerate("abca"):
@@ -156,3 +127,45 @@ def test_on_a_cpu_even_a_short_turn_is_worth_restoring_behind_a_long_system_prom
         bench.submit(request, prompt(999, 600) + prompt(ord(owner), length), max_tokens=1, owner=owner)
         bench.finish()
     assert bench.batch_rows[-1] == rows
+
+
+def take_turns(bench, owners, turn):
+    for owner in owners:
+        tokens = prompt(999, 600) + prompt(ord(owner), 100 * turn)
+        bench.submit(len(bench.ended), tokens, max_tokens=1, owner=owner)
+        bench.finish()
+
+
+def test_chats_beyond_the_slots_stay_in_the_kv_cache_while_there_are_idle_slots():
+    bench = Bench(slots=2, idle_slots=4, ram_cache_bytes=10**6)
+    for turn in (1, 2, 3):
+        take_turns(bench, "abcdef", turn)
+    assert (bench.backend.saved, sum(bench.batch_rows)) == ([], 600 + 6 * 300)
+
+
+def test_idle_slots_add_nothing_to_a_step():
+    bench = Bench(slots=2, idle_slots=4)
+    for request in range(6):
+        bench.submit(request, prompt(request, 3))
+    bench.finish()
+    assert max(map(len, bench.backend.batches)) == 2
+
+
+def test_ram_keeps_a_shared_prefix_once_and_each_turn_saves_only_its_own_tokens():
+    bench = Bench(slots=2, ram_cache_bytes=10**6)
+    for turn in (1, 2):
+        take_turns(bench, "abcde", turn)
+    assert bench.backend.saved == [(0, 600), *[(600, 700)] * 5, *[(700, 800)] * 3]
+    assert bench.backend.restored == [(600, 700)] * 5
+    assert sum(bench.batch_rows) == 600 + 5 * 200
+
+
+def test_a_shared_prefix_leaves_ram_with_the_last_session_that_holds_it():
+    bench = Bench(slots=2, ram_cache_bytes=10**6)
+    take_turns(bench, "abcd", 1)
+    sizes = [bench.cache.gauges.ram_bytes]
+    for owner in "ab":
+        bench.engine.handle([Forget(0, owner)])
+        sizes.append(bench.cache.gauges.ram_bytes)
+    prefix_bytes = len(bench.backend.save(0, 0, 600))
+    assert (sizes[1] - (sizes[0] - sizes[1]), sizes[2]) == (prefix_bytes, 0)

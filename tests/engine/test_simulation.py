@@ -19,6 +19,7 @@ class Simulation:
         self.limits = {
             "context_size": 200,
             "slots": rng.choice([1, 2, 5]),
+            "idle_slots": rng.choice([0, 0, 3]),
             "cache_size": rng.choice([200, 330, 2000]),
             "batch_size": rng.choice([24, 64]),
             "ram_cache_bytes": rng.choice([0, 1500, 10**6]),

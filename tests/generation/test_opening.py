@@ -163,3 +163,21 @@ async def test_an_open_model_has_no_work_left_in_threads_for_a_fork_to_cut_short
     monkeypatch.setattr("llama_actors.chat.prompts.Prompts.warm_up", warm_up)
     async with open_tiny(dense):
         assert finished
+
+
+@pytest.mark.parametrize(
+    ("options", "slots"),
+    [
+        ({}, (4, 12)),
+        ({"idle_slots": 70}, (4, 70)),
+        ({"flash_attention": False}, (4, 0)),
+        ({"batch_size": 8}, (4, 3)),
+        ({"slots": 100, "batch_size": 512}, (100, 155)),
+        ({"slots": 256}, (255, 0)),
+    ],
+    ids=str,
+)
+async def test_idle_slots_are_added_where_they_are_free(dense, options, slots):
+    async with open_tiny(dense, **{"idle_slots": None} | options) as model:
+        assert (model.info.slots, model.info.idle_slots) == slots
+        assert (await model.generate("Hello", max_tokens=2)).usage.completion_tokens == 2

@@ -60,6 +60,7 @@ class Subject:
     options: dict = field(default_factory=dict)
     alone: dict = field(default_factory=dict)
     abilities: CacheAbilities | None = None
+    control: float = 0
     tolerance: float = 0
 
     async def prepare(self, tolerance=TOLERANCE):
@@ -70,12 +71,13 @@ class Subject:
                 reply = await model.complete(prompt, cache_scope=str(number), **OPTIONS)
                 assert reply.usage.cached_tokens == 0
                 self.alone[tuple(prompt)] = reply
-        self.tolerance = min(tolerance, await error_of_a_corrupt_cache(self) / 20)
+        self.control = await error_of_a_corrupt_cache(self)
+        self.tolerance = min(tolerance, self.control / 20)
         assert self.tolerance > 0
         return self
 
     def open(self, **options):
-        sizes = {"slots": 3, "cache_size": 512, "context_size": 180}
+        sizes = {"slots": 3, "idle_slots": None, "cache_size": 512, "context_size": 180}
         return open_tiny(self.path, **sizes | self.options | options)
 
     def check(self, prompt, reply, *, cached=0):
@@ -153,8 +155,8 @@ async def with_a_head(subject):
 
 async def from_ram_and_disk(subject):
     restores = []
-    with before("restore", lambda slot, state: restores.append(slot)):
-        async with subject.open(slots=1, cache_dir=subject.folder) as model:
+    with before("restore", lambda slot, state, keep: restores.append(slot)):
+        async with subject.open(slots=1, idle_slots=0, cache_dir=subject.folder) as model:
             await model.complete(LONG, **OPTIONS | {"max_tokens": 3})
             await model.complete(SHORT, **OPTIONS | {"max_tokens": 1})
             assert model.stats().ram_cache_bytes > model.stats().disk_cache_bytes == 0
@@ -165,6 +167,32 @@ async def from_ram_and_disk(subject):
             await model.complete(SHORT, **OPTIONS | {"max_tokens": 1})  # So that another slot is used.
             subject.check(BRANCH, await model.complete(BRANCH, **OPTIONS), cached=len(BRANCH) - 1)
             assert restores[-1] == min(slots - 1, 1)
+
+
+async def from_shared_segments(subject):
+    """The last prompt finds a part of its state in the slot, and the rest in two segments of a snapshot."""
+    if not subject.abilities.rewinds:
+        return
+    kept = []
+    async with subject.open(slots=1, idle_slots=0) as model:
+        for prompt in [LONG[:70] + tokens(70, 3), LONG, LONG[:30] + SHORT]:
+            await model.complete(prompt, **OPTIONS | {"max_tokens": 1})
+            await model.complete(SHORT, **OPTIONS | {"max_tokens": 1}, cache_scope="other")
+        await model.complete(LONG[:31], **OPTIONS | {"max_tokens": 1})
+        with before("restore", lambda slot, state, keep: kept.append(keep)):
+            subject.check(BRANCH, await model.complete(BRANCH, **OPTIONS), cached=len(LONG) - 1)
+    assert kept == [31, 70]
+
+
+async def beside_upstreams_attention(subject, kv_type):
+    """Return the largest difference that our kernel makes, or None if it leaves this model to llama.cpp."""
+    replies = []
+    for attention in ("auto", "upstream"):
+        async with subject.open(kv_type=kv_type, attention=attention) as model:
+            if model.info.kernels == "upstream" and attention == "auto":
+                return None
+            replies.append(await together(model, [SHORT, LONG]))
+    return max(map(error, *replies))
 
 
 async def error_of_a_corrupt_cache(subject):

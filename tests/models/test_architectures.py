@@ -18,12 +18,17 @@ REFUSED = dict.fromkeys(["dream", "llada", "llada-moe", "rnd1"], "is a diffusion
 }
 LOOSE = {"gemma4": 0.1}
 """Its ten layers amplify rounding. The control still moves it twenty times as far."""
+LEFT_TO_UPSTREAM = {"bloom", "grok", "inkling2", "jais", "mamba", "mamba2", "mpt", "refact"}
+"""They have no attention, no flash attention, ALiBi, or a mask for each head."""
+NOT_IN_Q8_0 = {"laguna", "gemma4"}
+"""The first's heads are no multiple of a block. The second amplifies llama.cpp's rounding of queries."""
 WAYS = [
     scenarios.batched,
     scenarios.on_a_busy_prefix,
     scenarios.paused,
     scenarios.with_drafts,
     scenarios.from_ram_and_disk,
+    scenarios.from_shared_segments,
 ]
 
 
@@ -53,6 +58,14 @@ async def test_every_way_to_come_by_state_agrees_with_running_alone(name, folder
     await subject.prepare(LOOSE.get(written.architecture_of(name), scenarios.TOLERANCE))
     for way in WAYS:
         await way(subject)
+    architecture = written.architecture_of(name)
+    difference = await scenarios.beside_upstreams_attention(subject, "f16")
+    if architecture in LEFT_TO_UPSTREAM:
+        assert difference is None
+    else:
+        assert difference < subject.tolerance
+        if architecture not in NOT_IN_Q8_0:
+            assert await scenarios.beside_upstreams_attention(subject, "q8_0") < subject.control / 20
 
 
 @pytest.mark.parametrize(

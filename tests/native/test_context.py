@@ -29,6 +29,9 @@ def make_context(path, *, mtp=False, **values):
         {"batch_size": 5},
         {"sequences": 0},
         {"sequences": 257},
+        {"sequences": 256, "batch_size": 512},
+        {"idle_sequences": -1},
+        {"idle_sequences": 254, "batch_size": 512},
         {"draft_tokens": -1},
         {"threads": 0},
         {"threads": 513},
@@ -48,7 +51,7 @@ def test_bad_context_parameters_raise(dense, values):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ([], "tokens in a batch"),
+        ([], "entries in a step"),
         ([(0, [], 0)], "needs tokens"),
         ([(2, [5], 0)], "a sequence must be from 0 to 1"),
         ([(0, [5], 0), (0, [5], 0)], "named twice"),
@@ -157,16 +160,16 @@ def test_random_calls_in_any_order_never_abort(request, kind, mtp):
             sequence(), rng.choice([0, 1, 2, 4, 30]), rng.choice([None, *blobs[-6:]])
         ),
         "copy": lambda: context.copy(sequence(), sequence()),
-        "deduplicate": lambda: context.deduplicate(sequence(), sequence(), rng.choice([0, 1, 4, 30])),
+        "segment": lambda: blobs.append(context.save(sequence(), *sorted(rng.sample([-1, 0, 1, 4, 30], 2)))),
         "save": lambda: blobs.append(rng.choice([context.save, context.checkpoint])(sequence())),
-        "restore": lambda: context.restore(sequence(), rng.choice(blobs[-6:])),
+        "restore": lambda: context.restore(sequence(), rng.choice(blobs[-6:]), rng.choice([0, 0, -1, 1, 4])),
         "draft": lambda: context.draft([(sequence(), 5, rng.randint(0, 4))]),
     }
     for name in rng.choices(list(calls), weights=[5, 2, 2, 1, 1, 1, 1, 1, 1], k=5000):
         with suppress(ValueError, _native.NativeError):
             calls[name]()
             succeeded.add(name)
-    assert succeeded >= calls.keys() - {"draft", "deduplicate"}
+    assert succeeded >= calls.keys() - {"draft", "segment"}
 
 
 @pytest.mark.parametrize("pre_tokenizer", ["gpt-4o", "tekken", "deepseek-v3"])
@@ -224,3 +227,26 @@ def test_logits_equal_a_fresh_runs_after_any_mix_of_drafts_chunks_and_copies(req
         elif action in ("copy", "restore") and held[one]:
             context.copy(one, other) if action == "copy" else context.restore(other, context.save(one))
             held[other], checkpoints[other] = held[one].copy(), checkpoints[one].copy()
+
+
+def test_a_segment_is_refused_unless_it_goes_on_from_what_the_sequence_keeps(dense):
+    context = make_context(dense)
+    context.run([(0, range(20), 0)])
+    whole, first, second = (bytes(context.save(0, *ends)) for ends in [(0, 20), (0, 10), (10, 20)])
+    for keep in (0, 9):
+        context.restore(1, first)
+        with pytest.raises(_native.NativeError, match=f"does not go on from token {keep}"):
+            context.restore(1, second, keep)
+        with pytest.raises(ValueError, match="empty"):
+            context.save(1)
+    context.restore(1, first)
+    context.restore(1, second, 10)
+    context.restore(0, context.save(1))
+    assert bytes(context.save(0)) == whole
+
+
+def test_a_step_cannot_hold_the_idle_sequences_as_well(dense):
+    context = make_context(dense, idle_sequences=2)
+    assert context.run([(1, [5], 0), (3, [5], 0)])[0] == "done"
+    with pytest.raises(ValueError, match="entries in a step"):
+        context.run([(sequence, [5], 0) for sequence in range(3)])

@@ -1,4 +1,6 @@
+from dataclasses import astuple
 from io import BytesIO
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,16 +16,27 @@ from llama_actors.engine.cache.disk import (
     read_body,
     read_header,
 )
-from llama_actors.engine.cache.index import Snapshot, pack
+from llama_actors.engine.cache.index import Segment, Snapshot, pack
 
-snapshots = st.builds(
-    Snapshot,
-    scope=st.text(max_size=4),
-    owner=st.none() | st.text(min_size=1, max_size=8),
-    tokens=st.lists(st.integers(0, 2**31 - 1), min_size=1, max_size=8).map(pack),
-    state=st.binary(min_size=1, max_size=40),
-    checkpoints=st.dictionaries(st.integers(1, 2**20), st.binary(max_size=20), max_size=4),
-)
+
+@st.composite
+def any_snapshot(draw):
+    tokens = pack(draw(st.lists(st.integers(0, 2**31 - 1), min_size=1, max_size=8)))
+    cuts = sorted({0, len(tokens), *draw(st.lists(st.integers(0, len(tokens)), max_size=3))})
+    return Snapshot(
+        scope=draw(st.text(max_size=4)),
+        owner=draw(st.none() | st.text(min_size=1, max_size=8)),
+        tokens=tokens,
+        segments=[Segment(*ends, draw(st.binary(min_size=1, max_size=20))) for ends in pairwise(cuts)],
+        checkpoints=draw(st.dictionaries(st.integers(1, 2**20), st.binary(max_size=20), max_size=4)),
+    )
+
+
+snapshots = any_snapshot()
+
+
+def contents(snapshot):
+    return vars(snapshot) | {"segments": list(map(astuple, snapshot.segments))}
 
 
 def written(snapshot):
@@ -48,7 +61,7 @@ def damaged(draw, content):
 @given(snapshots)
 def test_a_snapshot_reads_back_as_it_was_and_its_header_knows_its_size(snapshot):
     content = written(snapshot)
-    assert vars(read(content, snapshot.scope)) == vars(snapshot)
+    assert contents(read(content, snapshot.scope)) == contents(snapshot)
     assert read_header(BytesIO(content)).file_size == len(content)
 
 

@@ -29,11 +29,11 @@ def drafts_per_step(choose, cost, *, streams=1, drafter="prompt_lookup", miss_ra
     return sum(output.drafted for output in late) / len(late)
 
 
-def memory_bound(rows):
+def memory_bound(rows, cells):
     return 0.01 + 0.001 * rows
 
 
-def compute_bound(rows):
+def compute_bound(rows, cells):
     return 0.0001 + 0.005 * rows
 
 
@@ -47,7 +47,7 @@ def test_drafting_stops_when_the_head_misses():
 
 
 def test_lookup_hardly_drafts_on_text_that_does_not_repeat():
-    assert drafts_per_step(erratic, lambda rows: 0.005 + 0.005 * rows) < 0.2
+    assert drafts_per_step(erratic, lambda rows, cells: 0.005 + 0.005 * rows) < 0.2
 
 
 def test_drafting_stops_when_a_full_batch_leaves_no_arithmetic_to_spare():

@@ -11,17 +11,28 @@ from tests.support.scripted import ScriptedBackend
 
 class Bench:
     def __init__(
-        self, *, script=None, budget=math.inf, adaptive=False, cost=lambda rows: 0.001 * (4 + rows), **limits
+        self,
+        *,
+        script=None,
+        budget=math.inf,
+        adaptive=False,
+        folder=None,
+        cost=lambda rows, cells: 0.001 * (4 + rows),
+        **limits,
     ):
         sizes = {"context_size": 4096, "slots": 2, "cache_size": 8192, "batch_size": 64, "bytes_per_token": 1}
         self.backend = ScriptedBackend(Limits(**sizes | limits), **script or {"choose": lambda *_: 1})
-        self.cache = PrefixCache(self.backend, None, lambda: None, lambda line: None)
+        self.cache = PrefixCache(self.backend, folder, lambda: None, lambda line: None)
         self.reports = []
+        self.has_commands = False
+        self.step_seconds = []
         self.outputs = defaultdict(list)
-        self._cost, self._seconds, self._timed = cost, 0, 0
+        self._cost = cost
         drafts = None if adaptive else self.backend.limits.draft_tokens
         settings = ContextSettings(step_budget_seconds=budget, draft_tokens=drafts)
-        self.engine = Engine(0, self.backend, self.cache, settings, self._receive, None, self._clock)
+        self.engine = Engine(
+            0, self.backend, self.cache, settings, self._receive, None, lambda: self.has_commands, self._clock
+        )
 
     def submit(self, request, prompt, max_tokens=4, seed=0, **fields):
         self.engine.handle([Submit(0, request, list(prompt), max_tokens, Sampling(seed=seed), **fields)])
@@ -58,7 +69,7 @@ class Bench:
                 self.outputs[output.request].append(output)
 
     def _clock(self):
-        for batch in self.backend.batches[self._timed :]:
-            self._seconds += self._cost(sum(len(tokens) for _, tokens, _ in batch))
-        self._timed = len(self.backend.batches)
-        return self._seconds
+        timed = len(self.step_seconds)
+        for batch, cells in zip(self.backend.batches[timed:], self.backend.attended[timed:], strict=True):
+            self.step_seconds.append(self._cost(sum(len(tokens) for _, tokens, _ in batch), cells))
+        return sum(self.step_seconds)

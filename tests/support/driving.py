@@ -19,6 +19,7 @@ def open_tiny(path, **options):
         "threads": 1,
         "context_size": min(2048, options.get("cache_size", 2048)),
         "slots": 4,
+        "idle_slots": 0,
         "kv_type": "f32",
         "batch_size": 64,
         "step_budget_seconds": math.inf,

@@ -34,9 +34,9 @@ class ScriptedBackend:
     def __init__(self, limits: Limits, fault=lambda name: False, choose=next_token, piece=piece):
         self.limits = limits
         self.piece = piece
-        self.tokens = [[] for _ in range(limits.slots)]
-        self.cells = [[] for _ in range(limits.slots)]
-        self.batches = []
+        self.tokens = [[] for _ in range(limits.slots + limits.idle_slots)]
+        self.cells = [[] for _ in range(limits.slots + limits.idle_slots)]
+        self.batches, self.attended, self.saved, self.restored = [], [], [], []
         self.interrupted = False
         self._fault, self._choose = fault, choose
         self._samplers = {}
@@ -69,7 +69,7 @@ class ScriptedBackend:
             drafting = [samples for _, _, samples in entries if samples > 1]
             rows += max(drafting, default=0) * len(drafting) - sum(drafting)
         assert 0 < rows <= self.limits.batch_size
-        assert len({slot for slot, _, _ in entries}) == len(entries)
+        assert len({slot for slot, _, _ in entries}) == len(entries) <= self.limits.slots
         assert self.cells_used + rows <= self.limits.cache_size
         if self._fault("crash"):
             raise RuntimeError("scripted crash")
@@ -78,6 +78,9 @@ class ScriptedBackend:
         if self.interrupted:
             return "interrupted", []
         self.batches.append(entries)
+        self.attended.append(
+            sum(len(new) * (len(self.tokens[slot]) + len(new) / 2) for slot, new, _ in entries)
+        )
         self._last_run = entries
         return "done", [self._run_entry(*entry) for entry in entries]
 
@@ -99,23 +102,31 @@ class ScriptedBackend:
             raise StateLost("scripted loss")
         self.tokens[target], self.cells[target] = self.tokens[source].copy(), self.cells[source].copy()
 
-    def deduplicate(self, source, target, length):
-        assert self.limits.cache.rewinds
-        assert self.tokens[source][:length] == self.tokens[target][:length]
-        self.cells[target][:length] = self.cells[source][:length]
+    def save(self, slot, start, end):
+        assert 0 <= start < end <= len(self.tokens[slot])
+        assert self.limits.cache.rewinds or end - start == len(self.tokens[slot])
+        self.saved.append((start, end))
+        return pickle.dumps(
+            (start, zlib.crc32(pack(self.tokens[slot][:start])), self.tokens[slot][start:end])
+        )
 
-    def save(self, slot):
+    def checkpoint(self, slot):
         assert self.tokens[slot]
         return pickle.dumps(self.tokens[slot])
 
-    checkpoint = save
-
-    def restore(self, slot, state):
-        self._cut(slot, 0)
+    def restore(self, slot, state, keep):
+        assert self.limits.cache.rewinds or not keep
         if self._fault("state"):
+            self._cut(slot, 0)
             raise StateLost("scripted loss")
-        self._append(slot, pickle.loads(state))
-        assert self.cells_used <= self.limits.cache_size
+        self._cut(slot, keep)
+        start, earlier, tokens = pickle.loads(state)
+        assert start <= keep < start + len(tokens)
+        assert earlier == zlib.crc32(pack(self.tokens[slot][:start]))
+        assert self.tokens[slot][start:] == tokens[: keep - start]
+        assert self.cells_used + len(tokens) <= self.limits.cache_size
+        self.restored.append((start, start + len(tokens)))
+        self._append(slot, tokens[keep - start :])
 
     def _run_entry(self, slot, tokens, samples):
         self._append(slot, tokens)

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.models import written
 from tests.support import tiny
 from tests.upgrade import probe_models
 from tests.upgrade.stand_ins import ROOT, write_prefix, write_program
@@ -16,6 +17,7 @@ UNAFFECTED = {
     "accent_stripping": ("bert-with-accents",),
     "second_segment": ("bert", "bert-other-first-segment", "bert-other-first-segment"),
     "idle_threads": ("dense",),
+    "replaced_kernel": ("mamba2-dense",),
 }
 """With these models, and OpenMP held to one thread, each probe sees its defect as if mended."""
 
@@ -26,6 +28,7 @@ def models(tmp_path_factory):
     probe_models.write_all(folder)
     probe_models.write_bert(folder / "bert-with-accents.gguf", strip_accents=False)
     tiny.write_dense(folder / "dense.gguf")
+    written.write("mamba2-dense", folder)
     return folder
 
 

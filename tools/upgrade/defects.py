@@ -67,6 +67,12 @@ DEFECTS = [
         "idle_threads",
         ("hybrid",),
     ),
+    Defect(
+        "Only the eval callback, which is meant for watching, can put another kernel in a node's place",
+        "csrc/core/own_kernels.cpp",
+        "replaced_kernel",
+        ("hybrid",),
+    ),
 ]
 
 

@@ -60,7 +60,8 @@ class Prefix:
             search = [f"-Wl,-rpath,{library.parent}"]
             # Unlike the newer kind of run path, this one also finds the libraries' own dependencies.
             inherited = ["-Wl,--disable-new-dtags"] if sys.platform == "linux" else []
-            return [str(library), "-pthread", *search, *inherited]
+            ggml = library.parent.glob(f"libggml-base.{suffix}")
+            return [*map(str, [library, *ggml]), "-pthread", *search, *inherited]
         raise UpgradeError(f"{self.path} holds no libllama.{suffix}")
 
     def _compiler(self, *arguments: str | Path, given: str = "") -> str:

@@ -100,7 +100,7 @@ def plan_workers(settings: PoolSettings, files: ModelFiles) -> tuple[WorkerSetti
         raise LoadError(
             f"context_size is {context_size}, and {files.path} has positions for only {trained} tokens"
         )
-    # Attention spans a whole batch, so on a CPU it should be just large enough to occupy the threads.
+    # A query waits for the batch before it, so on a CPU one is just large enough to occupy the threads.
     batch_size = settings.batch_size or (2048 if on_gpu else min(128 * min(shares), 512))
     worker = WorkerSettings(
         pooling=_pooling(settings.pooling, files),

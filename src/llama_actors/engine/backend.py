@@ -45,12 +45,12 @@ class Backend(Protocol):
 
     def rewind(self, slot: int, length: int, checkpoint: Blob | None) -> None: ...
     def copy(self, source: int, target: int) -> None: ...
-    def deduplicate(self, source: int, target: int, length: int) -> None:
-        """Let two rewindable slots that begin with the same tokens share those cells."""
-
     def checkpoint(self, slot: int) -> Blob: ...
-    def save(self, slot: int) -> Blob: ...
-    def restore(self, slot: int, state: Blob) -> None: ...
+    def save(self, slot: int, start: int, end: int) -> Blob:
+        """Only a rewindable slot can be saved in part."""
+
+    def restore(self, slot: int, state: Blob, keep: int) -> None:
+        """Keep so many of a rewindable slot's tokens, and take those that follow them from the state."""
 
 
 class Weights(Protocol):

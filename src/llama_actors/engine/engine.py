@@ -32,7 +32,7 @@ EngineCommand: TypeAlias = Submit | Compiled | Cancel | Forget
 
 
 class Engine:
-    """Only `notice_cancel`, `set_interrupted` and `pulse` may be used from a second thread."""
+    """Only the `notice_` methods, `set_interrupted` and `pulse` may be used from a second thread."""
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class Engine:
         settings: ContextSettings,
         emit: Callable[[Event], None],
         compile_grammar: Callable[[Submit], Future[Matcher]],
+        has_commands: Callable[[], bool],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         # Not a method: a cycle through the scheduler would keep a closed context's memory until a collection.
@@ -54,11 +55,12 @@ class Engine:
         self._scheduler = Scheduler(backend, cache, settings, lambda request: report(admitted=[request]))
         self._compile_grammar = compile_grammar
         self._compiling: dict[int, Future[Matcher]] = {}
+        self._has_commands = has_commands
         self._clock = clock
         self._interrupt_lock = threading.Lock()
         self._cancelled: set[int] = set()  # Noticed, but not yet handled.
         self._interruptible: set[int] = set()  # If all of these are cancelled, the step is of no use.
-        self._halted = False
+        self._gives_way = self._halted = False
 
     @property
     def pulse(self) -> int:
@@ -67,6 +69,7 @@ class Engine:
     def handle(self, commands: list[EngineCommand]) -> None:
         outputs: list[Output] = []
         for command in commands:
+            self._scheduler.note_disturbance()
             match command:
                 case Submit():
                     self._scheduler.submit(command)
@@ -120,6 +123,11 @@ class Engine:
             self._cancelled.add(request)
             self._update_interrupt()
 
+    def notice_command(self) -> None:
+        """Cut the current step short if it is only so long because nothing else was waiting."""
+        with self._interrupt_lock:
+            self._update_interrupt()
+
     def set_interrupted(self, value: bool) -> None:
         with self._interrupt_lock:
             self._halted = value
@@ -130,9 +138,10 @@ class Engine:
         interruptible = self._backend.limits.cache.rewinds and not step.streams
         with self._interrupt_lock:
             self._interruptible = {part.job.request.request for part in step.chunks if interruptible}
+            self._gives_way = step.gives_way
             self._update_interrupt()
         return self._backend.run([part.entry() for part in step.parts], step.masks)
 
     def _update_interrupt(self) -> None:
         useless = bool(self._interruptible) and self._interruptible <= self._cancelled
-        self._backend.set_interrupted(self._halted or useless)
+        self._backend.set_interrupted(self._halted or useless or (self._gives_way and self._has_commands()))

@@ -164,9 +164,12 @@ class DecodeThread(ContextThread[Engine, EngineCommand]):
         super().__init__("decode", opening.engine, weights, emit)
 
     def send(self, work: EngineCommand | None = None) -> None:
-        if isinstance(work, Cancel) and (engine := self._context):
+        engine = self._context
+        if engine and isinstance(work, Cancel):
             engine.notice_cancel(work.request)
         self._inbox.put(work)
+        if engine:
+            engine.notice_command()
 
     def _serve(self) -> None:
         try:
@@ -182,7 +185,15 @@ class DecodeThread(ContextThread[Engine, EngineCommand]):
         backend = self._weights.open(self._settings)
         folder = self._folder if self._folder and self._folder.open() else None
         cache = PrefixCache(backend, folder, self.send, self._emit)
-        engine = Engine(self._number, backend, cache, self._settings, self._emit, self._compile_later)
+        engine = Engine(
+            self._number,
+            backend,
+            cache,
+            self._settings,
+            self._emit,
+            self._compile_later,
+            lambda: not self._inbox.empty(),
+        )
         self._context = engine
         self._pass_on_log()
         engine.report()

@@ -18,6 +18,7 @@ Signature: TypeAlias = tuple[int, int]
 
 class WeightsSettings(Struct, frozen=True, kw_only=True):
     parts: tuple[bytes, ...]
+    attention: Literal["auto", "upstream"] = "auto"
     gpu_layers: int | None = None
     cpu_moe: bool | int | None = None
     reserved_gpus: bool = False
@@ -48,9 +49,10 @@ class WeightsSettings(Struct, frozen=True, kw_only=True):
 class ContextSettings(Struct, frozen=True, kw_only=True):
     context_size: int | None = None
     slots: int | None = None
+    idle_slots: int | None = None
     cache_size: int | None = None
     batch_size: int = 512
-    step_budget_seconds: float = 0.2
+    step_budget_seconds: float = 0.1
     threads: int | None = None
     kv_type: tuple[str, str] = ("f16", "f16")
     flash_attention: bool | None = None
@@ -95,7 +97,10 @@ class Limits(Struct, frozen=True):
     slots: int
     cache_size: int
     batch_size: int
+    idle_slots: int = 0
+    """The context has this many more slots than may be busy at once."""
     threads: int = 1
+    kernels: str = "upstream"
     ram_cache_bytes: int = 0
     bytes_per_token: int = 0
     on_cpu: bool = True

@@ -11,6 +11,7 @@ from llama_actors.engine.cache.index import common_length
 from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.grammar import Matcher
 from llama_actors.engine.job import Job
+from llama_actors.engine.pacer import Pacer
 from llama_actors.engine.protocol import ContextSettings, Ending, Output, Sample, Submit
 from llama_actors.engine.speculation import Speculator
 
@@ -18,6 +19,7 @@ MOST_OVERTAKES = 32
 """How many jobs in a row may go ahead of the one that has waited longest."""
 _HEADROOM_TOKENS = 64
 """Room to grow that a job must find beyond its prompt, so that it is not paused as soon as it starts."""
+_MOST_STEPS_PASSED_OVER = 4
 _WORTH_WAITING_TOKENS = 8
 """A job waits for its leader only to save this many tokens, since waiting costs it a step."""
 
@@ -131,45 +133,6 @@ class Admission:
             job.start_sampling()
 
 
-TILE_ROWS = 64
-"""llama.cpp's CPU attention works on tiles of this many rows, and is slower below one."""
-_BLOCK_ROWS = 4
-"""Its matrix products work on blocks of this many, and read the weights again for any left over."""
-_FEWEST_PROMPT_ROWS = 16
-_STRETCH_ALONE = 3
-_STRETCH_BESIDE_STREAMS = 1.25
-"""How many times its budget a step may take for the sake of a whole tile."""
-_MOST_STEPS_PASSED_OVER = 4
-_MOST_MASKED_CELLS = 256
-
-
-class Pacer:
-    """Keeps a step that holds prompt tokens near a time budget.
-
-    The budget bounds both how long a running stream stalls and how long a newcomer waits.
-    """
-
-    def __init__(self, budget_seconds: float, batch_size: int) -> None:
-        self._budget_seconds = budget_seconds
-        self._batch_size = batch_size
-        self._row_seconds = budget_seconds / TILE_ROWS if budget_seconds < float("inf") else 0
-
-    def rows(self, streams: int, *, holds_up_streams: bool) -> int:
-        """How many tokens the next step may hold, `streams` of them being running streams'."""
-        affordable = min(self._budget_seconds / max(self._row_seconds, 1e-9), 2 * self._batch_size)
-        stretch = _STRETCH_BESIDE_STREAMS if holds_up_streams else _STRETCH_ALONE
-        if affordable * stretch >= TILE_ROWS:
-            rows = max(int(affordable) // TILE_ROWS, 1) * TILE_ROWS
-        else:  # The time measured may be that of tiles, and rows without one cost up to twice as much.
-            rows = min(int(affordable), TILE_ROWS // 2) // _BLOCK_ROWS * _BLOCK_ROWS
-        return min(max(rows, streams + _FEWEST_PROMPT_ROWS), self._batch_size)
-
-    def record(self, rows: int, prompt_rows: int, seconds: float) -> None:
-        # A smaller step is mostly fixed cost, and would make rows look slower than they are.
-        if prompt_rows >= _FEWEST_PROMPT_ROWS:
-            self._row_seconds += (seconds / rows - self._row_seconds) / 2
-
-
 @dataclass(slots=True)
 class Part:
     """One job's share of a step: tokens that it already has, then any guesses at the next."""
@@ -180,6 +143,19 @@ class Part:
     masks: list[bytes] = field(default_factory=list)
     dropped: int = 0
     forced: bool = False
+    depth: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.depth = self.job.computed
+
+    @property
+    def rows(self) -> int:
+        return len(self.known) + len(self.drafts)
+
+    @property
+    def cells(self) -> int:
+        """How many its rows attend to, in all."""
+        return self.rows * (self.depth + self.rows // 2)
 
     @property
     def samples(self) -> int:
@@ -195,6 +171,7 @@ class Step:
     chunks: list[Part] = field(default_factory=list)
     started: list[tuple[int, int]] = field(default_factory=list)
     paused: list[int] = field(default_factory=list)
+    gives_way: bool = False
 
     @property
     def parts(self) -> list[Part]:
@@ -215,11 +192,11 @@ class Scheduler:
         self._limits = backend.limits
         self._cache = cache
         self._admission = Admission(backend.limits.slots, cache, on_admit)
-        self._pacer = Pacer(settings.step_budget_seconds, backend.limits.batch_size)
+        self._pacer = Pacer(settings.step_budget_seconds, backend.limits)
         self._speculator = Speculator(backend, adaptive=settings.draft_tokens is None)
         self._jobs: dict[int, Job] = {}
         self._arrivals = count()
-        self._cache_was_full = self._streams_had_turn = False
+        self._cache_was_full = False
 
     def submit(self, request: Submit) -> None:
         """A request with a grammar joins the waiting line only at `set_matcher`."""
@@ -248,14 +225,7 @@ class Scheduler:
         while not self._cache.make_room(max(len(streams := self._seated(streaming=True)), 1)):
             step.paused.append(self._admission.pause_least_urgent())
         step.streams = [Part(job, [job.tokens[-1]]) for job in streams]
-        if prefilling := self._seated(streaming=False):
-            takes_turns = self._should_take_turns(streams, prefilling)
-            if takes_turns and self._streams_had_turn:
-                step.streams.clear()
-            if not (takes_turns and step.streams):
-                rows = self._pacer.rows(len(step.streams), holds_up_streams=bool(streams))
-                self._add_chunks(step, prefilling, rows)
-        self._streams_had_turn = bool(step.streams)
+        self._add_chunks(step)
         for part in step.parts:
             if not part.job.announced:
                 part.job.announced = True
@@ -298,7 +268,7 @@ class Scheduler:
         if any(dropped) or self._limits.drafter == "mtp":
             self._backend.commit(dropped)
         for part in step.parts:
-            self._cache.extend(part.job, len(part.known) + len(part.drafts) - part.dropped)
+            self._cache.extend(part.job, part.rows - part.dropped)
             if part.forced:
                 part.job.start_sampling()
         for output in outputs:
@@ -311,36 +281,33 @@ class Scheduler:
         return [] if self._cache.evict_one() else [self._admission.pause_least_urgent()]
 
     def record(self, step: Step, seconds: float) -> None:
-        drafts = [len(part.drafts) for part in step.streams]
         if prompt_rows := sum(len(part.known) for part in step.chunks):
-            self._pacer.record(len(drafts) + sum(drafts) + prompt_rows, prompt_rows, seconds)
+            rows, cells = sum(part.rows for part in step.parts), sum(part.cells for part in step.parts)
+            self._pacer.record(rows, prompt_rows, cells, seconds)
         else:
-            self._speculator.record(drafts, seconds)
+            self._speculator.record([len(part.drafts) for part in step.streams], seconds)
+
+    def note_disturbance(self) -> None:
+        self._pacer.note_disturbance()
 
     def _seated(self, *, streaming: bool) -> list[Job]:
         jobs = [job for job in self._admission.admitted if job.slot and (job.remaining == 1) == streaming]
         # In slot order, llama.cpp can more often reuse the last step's graph.
         return sorted(jobs, key=lambda job: job.slot_index)
 
-    def _should_take_turns(self, streams: list[Job], prefilling: list[Job]) -> bool:
-        """On a CPU, every row of a tile attends to every cell of the batch, masked or not. Beside long
-        streams that costs a chunk more than reading the weights a second time does."""
-        if not (
-            streams
-            and self._limits.on_cpu
-            and sum(job.remaining for job in prefilling) + len(streams) >= TILE_ROWS
-        ):
-            return False
-        masked_cells = self._cache.cells_of(prefilling + streams) - self._cache.cells_of(prefilling)
-        return masked_cells > _MOST_MASKED_CELLS
-
-    def _add_chunks(self, step: Step, prefilling: list[Job], most_rows: int) -> None:
-        streams = len(step.streams)
-        rows = min(most_rows, streams + sum(job.remaining for job in prefilling))
+    def _add_chunks(self, step: Step) -> None:
+        """Each prompt in turn takes what is left of the step's time, at the cost of its own depth."""
+        streams, share_left, sizes = len(step.streams), 1.0, {}
+        for job in sorted(self._seated(streaming=False), key=_prefill_order):
+            pace = self._pacer.pace(streams, job.computed)
+            sizes[job] = min(round(share_left * pace.rows), self._cache.next_stop(job) - job.computed)
+            share_left = max(share_left - sizes[job] / pace.rows, 0)
+            step.gives_way |= pace.gives_way and sizes[job] > 0
+        rows = min(streams + sum(sizes.values()), self._limits.batch_size)
         self._cache.make_room(rows)
         rows = min(rows, self._cache.free_cells) - streams
-        for job in sorted(prefilling, key=_prefill_order):
-            size = min(rows, self._cache.next_stop(job) - job.computed)
+        for job, wanted in sizes.items():
+            size = min(wanted, rows)
             job.steps_passed_over = 0 if size else job.steps_passed_over + 1
             if size:
                 step.chunks.append(Part(job, job.tokens[job.computed : job.computed + size].tolist()))

@@ -71,6 +71,7 @@ class HostingOptions(TypedDict, total=False):
     quantization: str | None
     progress: Callable[[Progress], object] | None
     threads: Annotated[int, Meta(ge=1, le=512)] | None
+    attention: Literal["auto", "upstream"] | None
     gpu_layers: Annotated[int, Meta(ge=-1, le=1 << 20)] | None
     isolation: Isolation | None
     replicas: Annotated[int, Meta(ge=1, le=256)] | None

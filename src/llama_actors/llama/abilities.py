@@ -1,5 +1,6 @@
 """Decides what is safe to do with a model's cache, and measures it. Nothing else knows of architectures."""
 
+import re
 from typing import Literal, NamedTuple
 
 from llama_actors import _native
@@ -28,6 +29,8 @@ _ONE_SEQUENCE_A_BATCH = {"plamo2"}
 """llama.cpp aborts on a second, so no probe can tell."""
 _WRONG_LOGITS = {"cogvlm"}
 """Its graph does not pick out the rows that are asked for."""
+_DENSE_ATTENTION = re.compile("Flash Attention.* not supported")
+"""llama.cpp says only in its log that a device lacks flash attention, or its lists of cells."""
 
 
 class Findings(NamedTuple):
@@ -35,6 +38,8 @@ class Findings(NamedTuple):
     bytes_per_token: int
     recurrent_bytes: int
     window_bytes: int
+    skips_idle_cells: bool
+    """Whether attention reads only the cells of the sequences in a step."""
 
     def footprint(self, drafts: int) -> Footprint:
         """A recurrent model keeps a state for each draft."""
@@ -78,6 +83,8 @@ def probe(model: _native.Model, parameters: _native.ContextParameters) -> Findin
     except _native.NativeError:
         is_intact = False
 
+    parameters.own_kernels = any(context.own_nodes)  # Looking for nodes in vain would slow a GPU down.
+
     # A checkpoint that grows has a part of the state that cannot be cut back, whatever the model reports.
     parameters.rewinds &= is_intact and not window_growth
     abilities = CacheAbilities(
@@ -88,4 +95,8 @@ def probe(model: _native.Model, parameters: _native.ContextParameters) -> Findin
         takes_drafts_back=context.max_drafts > 0,
     )
     recurrent_bytes = len(checkpoint) if model.recurrent else 0
-    return Findings(abilities, growth - window_growth, recurrent_bytes, window_growth * model.sliding_window)
+    skips_idle_cells = parameters.flash_attention is not False and not any(
+        map(_DENSE_ATTENTION.search, context.opening_log)
+    )
+    window_bytes = window_growth * model.sliding_window
+    return Findings(abilities, growth - window_growth, recurrent_bytes, window_bytes, skips_idle_cells)

@@ -118,6 +118,17 @@ class LlamaWeights:
                 self._grammars = GrammarCompiler(pieces, model.control_tokens(), model.end_tokens(), tokenize)
             return self._grammars
 
+    def kernel_set(self) -> str | None:
+        """The instruction set of our CPU kernels, if they are wanted and agree with llama.cpp's."""
+        # Under the callback that brings them in, llama.cpp sends an RPC server its graph again at every step.
+        if self.settings.attention == "upstream" or self.settings.rpc_servers:
+            return None
+        try:
+            return _native.kernel_set()
+        except _native.NativeError as error:
+            self._log.append(Logged("warning", "own kernels not used", {"reason": str(error)}))
+            return None
+
     @contextmanager
     def exclusively(self, first_context: _native.ContextParameters | None = None) -> Iterator[Loaded]:
         """Lend the weights to one thread. What llama.cpp refuses becomes a `LoadError`."""
@@ -148,6 +159,8 @@ class LlamaWeights:
     def _open(self, loaded: Loaded, settings: ContextSettings) -> LlamaContext:
         model, placement = loaded.model, loaded.placement
         parameters = _parameters(settings)
+        kernels = self.kernel_set()
+        parameters.own_kernels = kernels is not None
         findings = probe(model, parameters)
         abilities = findings.abilities
         if settings.draft_tokens and not abilities.takes_drafts_back:
@@ -167,11 +180,17 @@ class LlamaWeights:
             working_bytes=loaded.needs.compute_bytes,
         )
         footprint, drafting = findings.footprint(drafts), replace(settings, draft_tokens=drafts)
-        sizes = hardware.choose_sizes(drafting, model.trained_context, footprint, room.budget_bytes)
-        hardware.check_fits(sizes, footprint, room)
+        # Idle slots would slow every step down, or take their share of a cache that is divided among slots.
+        if settings.idle_slots is None and not (findings.skips_idle_cells and abilities.shares):
+            drafting = replace(drafting, idle_slots=0)
+        most_slots = hardware.MOST_SLOTS - abilities.rewinds  # Segments pass through a sequence of their own.
+        sizes = hardware.choose_sizes(
+            drafting, model.trained_context, footprint, room.budget_bytes, most_slots
+        )
+        hardware.check_fits(sizes, footprint, room, sizes.slots + (settings.idle_slots or 0))
 
         parameters.cache_size = sizes.cache_size
-        parameters.sequences = sizes.slots
+        parameters.sequences, parameters.idle_sequences = sizes.slots, sizes.idle_slots
         parameters.draft_tokens = drafts
         parameters.batch_size = sizes.batch_size
         context = LlamaContext(model, parameters, head)
@@ -181,6 +200,7 @@ class LlamaWeights:
         context.limits = replace(
             sizes,
             threads=parameters.threads,
+            kernels=kernels if kernels and parameters.own_kernels else "upstream",
             ram_cache_bytes=ram_cache_bytes,
             on_cpu=not placement.gpu_layers,
             # A head carries state from one token to the next.
@@ -225,7 +245,7 @@ class LlamaWeights:
             [(identity(path), scale) for path, scale in settings.adapters],
             (settings.rope_scaling, settings.rope_factor, settings.rope_base, settings.rope_original_context),
             *[sizes.cache_size] * loaded.has_long_rope,
-            *[sizes.slots]
+            *[sizes.slots + sizes.idle_slots]
             * (not abilities.shares),  # A memory with a stream for each slot saves their number.
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()
@@ -246,9 +266,11 @@ def _least_parameters(settings: ContextSettings) -> _native.ContextParameters:
     parameters = _parameters(settings)
     parameters.adapters = []
     parameters.cache_size = settings.cache_size or settings.context_size or LEAST_CACHE_TOKENS
-    parameters.sequences = settings.slots or 1
+    parameters.sequences, parameters.idle_sequences = settings.slots or 1, settings.idle_slots or 0
     parameters.batches = True
     drafts = settings.draft_tokens
     parameters.draft_tokens = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if drafts is None else drafts
-    parameters.batch_size = max(settings.batch_size, parameters.sequences + parameters.draft_tokens + 1)
+    parameters.batch_size = max(
+        settings.batch_size, parameters.sequences + parameters.idle_sequences + parameters.draft_tokens + 1
+    )
     return parameters

@@ -67,7 +67,11 @@ class PoolHostSpec(HostSpec, frozen=True):
 
     def open(self, weights: LlamaWeights, threads: int) -> _native.Embedder:
         with weights.exclusively() as loaded:
-            return _native.Embedder(loaded.model, threads=threads, **asdict(self.settings))
+            has_cpu_layers = loaded.placement.gpu_layers <= loaded.model.layers
+            own_kernels = has_cpu_layers and weights.kernel_set() is not None
+            return _native.Embedder(
+                loaded.model, threads=threads, own_kernels=own_kernels, **asdict(self.settings)
+            )
 
 
 class PoolHost(ThreadedHost):

@@ -102,7 +102,9 @@ def shares_of(tensor_split: Sequence[float], gpus: Sequence[Device]) -> list[flo
     return [share / sum(shares) for share in shares]
 
 
+MOST_SLOTS = 256
 _USUAL_SLOTS = 8
+_ALL_SLOTS_FACTOR = 4
 _USUAL_CACHE_TOKENS = 16384
 _LEAST_CACHE_TOKENS = 2048
 
@@ -114,25 +116,38 @@ class Footprint(NamedTuple):
 
 
 def choose_sizes(
-    settings: ContextSettings, trained_context: int, footprint: Footprint, memory_bytes: int
+    settings: ContextSettings,
+    trained_context: int,
+    footprint: Footprint,
+    memory_bytes: int,
+    most_slots: int = MOST_SLOTS,
 ) -> Limits:
     """Defaults spend about an eighth of the memory on the KV cache, and a sixteenth on per-slot state."""
-    slots = settings.slots or _clamp(memory_bytes // 16 // max(footprint.bytes_per_slot, 1), 1, _USUAL_SLOTS)
+    affordable_slots = memory_bytes // 16 // max(footprint.bytes_per_slot, 1)
+    slots = min(settings.slots or _clamp(affordable_slots, 1, _USUAL_SLOTS), most_slots)
+    other_rows = (settings.draft_tokens or 0) + 1
+    idle_slots = settings.idle_slots
+    if idle_slots is None:
+        all_slots = min(affordable_slots, _ALL_SLOTS_FACTOR * slots, settings.batch_size - other_rows)
+        idle_slots = max(all_slots - slots, 0)
+    idle_slots = min(idle_slots, most_slots - slots)
     affordable = memory_bytes // 8 // max(footprint.bytes_per_token, 1)
     usual = _clamp(affordable // 256 * 256, _LEAST_CACHE_TOKENS, _USUAL_CACHE_TOKENS)
     longest = int(trained_context * (settings.rope_factor or 1)) or usual
     context_size = settings.context_size or min(longest, settings.cache_size or usual)
     cache_size = settings.cache_size or max(context_size, min(slots * context_size, usual))
-    batch_size = max(settings.batch_size, slots + (settings.draft_tokens or 0) + 1)
-    return Limits(context_size, slots, cache_size, batch_size, bytes_per_token=footprint.bytes_per_token)
+    batch_size = max(settings.batch_size, slots + idle_slots + other_rows)
+    return Limits(
+        context_size, slots, cache_size, batch_size, idle_slots, bytes_per_token=footprint.bytes_per_token
+    )
 
 
-def check_fits(sizes: Limits, footprint: Footprint, room: Room) -> None:
-    """llama.cpp writes to all of its cache at once, and the system would kill the process for it."""
-    needed = sizes.cache_size * footprint.bytes_per_token + sizes.slots * footprint.bytes_per_slot
+def check_fits(sizes: Limits, footprint: Footprint, room: Room, slots: int) -> None:
+    """Otherwise the system would kill the process once the cache had filled."""
+    needed = sizes.cache_size * footprint.bytes_per_token + slots * footprint.bytes_per_slot
     if needed > room.most_bytes:
         raise LoadError(
-            f"a cache of {sizes.cache_size} tokens in {sizes.slots} slots needs {needed / 2**30:.1f} GiB, "
+            f"a cache of {sizes.cache_size} tokens in {slots} slots needs {needed / 2**30:.1f} GiB, "
             f"and {room.tightest} limits it to {room.most_bytes / 2**30:.1f}; lower context_size, "
             "cache_size or slots, or set kv_type='q8_0'"
         )

@@ -177,6 +177,8 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             cache_size=limits.cache_size,
             threads=limits.threads,
             replicas=replicas,
+            idle_slots=limits.idle_slots,
+            kernels=limits.kernels,
             drafter=limits.drafter,
             cache=limits.cache,
             gpu_layers=limits.gpu_layers,

@@ -38,6 +38,9 @@ class ModelInfo:
     threads: int
     replicas: int = 1
     """Each has these slots, this cache and these threads."""
+    idle_slots: int = 0
+    kernels: str = "upstream"
+    """The instruction set of our CPU kernels, if any is in use: "avx512", "avx2" or "neon"."""
     drafter: Literal["mtp", "prompt_lookup"] | None
     cache: CacheAbilities = field(default_factory=CacheAbilities)
     gpu_layers: int = 0

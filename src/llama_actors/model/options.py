@@ -56,6 +56,7 @@ class ModelOptions(HostingOptions, total=False):
 
     context_size: _Tokens | None
     slots: Annotated[int, Meta(ge=1, le=256)] | None
+    idle_slots: Annotated[int, Meta(ge=0, le=255)] | None
     cache_size: _Tokens | None
     batch_size: Annotated[int, Meta(ge=1, le=1 << 14)] | None
     step_budget_seconds: _Seconds | None

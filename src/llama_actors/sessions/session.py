@@ -576,7 +576,11 @@ class Sessions:
             return None
         shared = self.context
         context = structs.replace(
-            shared, slots=1, cache_size=shared.context_size, threads=settings.threads or shared.threads
+            shared,
+            slots=1,
+            idle_slots=0,
+            cache_size=shared.context_size,
+            threads=settings.threads or shared.threads,
         )
         if settings.adapters is None:
             return context

@@ -1,11 +1,12 @@
 """The disk tier. Decode threads consult its index; a thread of its own does all of its I/O.
 
 A file is named by its key, a random part and a digest of its owner, so erasing a session reads no files.
-It holds a preamble, a header, the state and each checkpoint. The header and the body have a checksum each,
+It holds a preamble, a header, each segment and each checkpoint. The header and the body have a checksum each,
 so that a folder can be indexed without reading the bodies.
 """
 
 import hashlib
+import math
 import os
 import secrets
 import struct
@@ -17,6 +18,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import BinaryIO
@@ -24,7 +26,7 @@ from typing import BinaryIO
 import msgspec
 
 from llama_actors.engine.backend import Blob
-from llama_actors.engine.cache.index import Prefix, Snapshot, SnapshotIndex, Tokens
+from llama_actors.engine.cache.index import Prefix, Segment, Snapshot, SnapshotIndex, Tokens
 from llama_actors.engine.protocol import Level, Logged
 from llama_actors.engine.threads import WorkQueue, encodable
 from llama_actors.errors import LoadError
@@ -43,18 +45,22 @@ class DamagedSnapshot(Exception):
     pass
 
 
-class Header(msgspec.Struct, frozen=True):
+class Header(msgspec.Struct, frozen=True, omit_defaults=True):
     key: str
     """A digest of the context's fingerprint and the cache scope."""
     owner: str | None
     token_bytes: bytes
     state_size: int
     checkpoint_sizes: dict[int, int]
+    cuts: list[tuple[int, int]] = []
+    """Where the state is cut into segments: after how many tokens, and after how many bytes."""
 
     @classmethod
     def of(cls, key: str, snapshot: Snapshot) -> "Header":
         sizes = {at: len(state) for at, state in snapshot.checkpoints.items()}
-        return cls(key, snapshot.owner, snapshot.tokens.tobytes(), len(snapshot.state), sizes)
+        offsets = accumulate(len(segment.state) for segment in snapshot.segments)
+        *cuts, (_, state_size) = zip((segment.end for segment in snapshot.segments), offsets, strict=True)
+        return cls(key, snapshot.owner, snapshot.tokens.tobytes(), state_size, sizes, cuts)
 
     @property
     def tokens(self) -> Tokens:
@@ -68,7 +74,7 @@ class Header(msgspec.Struct, frozen=True):
 
 def encode(header: Header, snapshot: Snapshot) -> list[Blob]:
     encoded = msgspec.msgpack.encode(header)
-    body = [snapshot.state, *snapshot.checkpoints.values()]
+    body = _body(snapshot)
     return [_PREAMBLE.pack(_MAGIC, len(encoded), zlib.crc32(encoded)), encoded, *body, _checksum(body)]
 
 
@@ -86,11 +92,22 @@ def read_header(file: BinaryIO) -> Header:
 
 
 def read_body(file: BinaryIO, header: Header, scope: str) -> Snapshot:
-    state = _read(file, header.state_size)
+    tokens = header.tokens
+    segments = [
+        Segment(start, end, _read(file, end_byte - start_byte))
+        for (start, start_byte), (end, end_byte) in pairwise(
+            [(0, 0), *header.cuts, (len(tokens), header.state_size)]
+        )
+    ]
     checkpoints: dict[int, Blob] = {at: _read(file, size) for at, size in header.checkpoint_sizes.items()}
-    if _read(file, _CHECKSUM.size) != _checksum([state, *checkpoints.values()]):
+    snapshot = Snapshot(scope, header.owner, tokens, segments, checkpoints)
+    if _read(file, _CHECKSUM.size) != _checksum(_body(snapshot)):
         raise DamagedSnapshot("its state fails its checksum")
-    return Snapshot(scope, header.owner, header.tokens, state, checkpoints)
+    return snapshot
+
+
+def _body(snapshot: Snapshot) -> list[Blob]:
+    return [*(segment.state for segment in snapshot.segments), *snapshot.checkpoints.values()]
 
 
 def _checksum(body: list[Blob]) -> bytes:
@@ -146,7 +163,7 @@ class SnapshotFolder:
         self._path = path
         self._optional = optional
         self._usable: bool | None = None  # Not known until the first `open`.
-        self._budget_bytes = budget_bytes
+        self.budget_bytes = budget_bytes
         self._log = log
         self._lock = threading.Condition()
         self._index = SnapshotIndex[SnapshotFile]()
@@ -188,8 +205,10 @@ class SnapshotFolder:
         with self._lock:
             return self._index.near(_key(fingerprint, scope), tokens)
 
-    def put(self, fingerprint: str, snapshot: Snapshot, *, may_wait: bool = False) -> None:
-        """When the disk has fallen behind, the snapshot is dropped rather than hold up a decode."""
+    def put(
+        self, fingerprint: str, snapshot: Snapshot, *, may_wait: bool = False, most_bytes: float = math.inf
+    ) -> int:
+        """Return the bytes to be written. If the disk has fallen behind, none are, to spare a decode."""
         header = Header.of(_key(fingerprint, snapshot.scope), snapshot)
         name = f"{header.key[:16]}-{secrets.token_hex(8)}-{_digest(header.owner)}.kv"
         entry = SnapshotFile(self._path / name, header, time.time())
@@ -197,11 +216,13 @@ class SnapshotFolder:
             has_room = self._lock.wait_for(
                 lambda: self._unwritten_bytes < _MOST_UNWRITTEN_BYTES, None if may_wait else 0
             )
-            if has_room and entry.size <= self._budget_bytes:
-                self._unwritten_bytes += entry.size
-                for unwanted in self._index.add(entry) + self._index.shrink(self._budget_bytes):
-                    self._io.add(partial(_unlink, unwanted.path))
-                self._io.add(partial(self._write, entry, header, snapshot))
+            if not has_room or entry.size > min(most_bytes, self.budget_bytes):
+                return 0
+            self._unwritten_bytes += entry.size
+            for unwanted in self._index.add(entry) + self._index.shrink(self.budget_bytes):
+                self._io.add(partial(_unlink, unwanted.path))
+            self._io.add(partial(self._write, entry, header, snapshot))
+        return entry.size
 
     def fetch(self, entry: SnapshotFile, scope: str, wake: Callable[[], None]) -> Future[Snapshot | None]:
         with self._lock:
@@ -243,7 +264,7 @@ class SnapshotFolder:
                 if replaced and replaced[0].used_at > entry.used_at:  # The session has moved on since.
                     replaced = self._index.add(replaced[0])
                 unwanted += replaced
-            unwanted += self._index.shrink(self._budget_bytes)
+            unwanted += self._index.shrink(self.budget_bytes)
         for entry in unwanted:
             _unlink(entry.path)
 

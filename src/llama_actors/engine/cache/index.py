@@ -2,8 +2,9 @@
 
 from array import array
 from bisect import bisect_left, insort
-from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
 from llama_actors.engine.backend import Blob
@@ -29,6 +30,15 @@ def common_length(a: Tokens, b: Tokens) -> int:
     return low
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Segment:
+    """The saved state of the tokens from `start` to `end`. Snapshots that agree up to `end` can share it."""
+
+    start: int
+    end: int
+    state: Blob
+
+
 class Prefix:
     """Tokens whose state is held somewhere."""
 
@@ -36,8 +46,10 @@ class Prefix:
     owner: str | None
     tokens: Tokens
     checkpoints: Collection[int]
+    segments: Sequence[Segment] = ()
+    """Its state, if that is in RAM."""
     size: int
-    """In bytes. Only saved state has one."""
+    """In bytes, without its segments. Only saved state has one."""
 
     def usable(self, wanted: Tokens, *, rewindable: bool) -> int:
         """How many of `wanted` this can supply. The last never counts: decoding it gives the logits."""
@@ -52,13 +64,16 @@ class Prefix:
 
 class Snapshot(Prefix):
     def __init__(
-        self, scope: str, owner: str | None, tokens: Tokens, state: Blob, checkpoints: dict[int, Blob]
+        self,
+        scope: str,
+        owner: str | None,
+        tokens: Tokens,
+        segments: list[Segment],
+        checkpoints: dict[int, Blob],
     ) -> None:
-        self.scope, self.owner, self.tokens, self.state = scope, owner, tokens, state
+        self.scope, self.owner, self.tokens, self.segments = scope, owner, tokens, segments
         self.checkpoints: dict[int, Blob] = checkpoints
-        self.size = (
-            sum(map(len, [state, *checkpoints.values(), scope.encode()])) + len(tokens) * tokens.itemsize
-        )
+        self.size = sum(map(len, [*checkpoints.values(), scope.encode()])) + len(tokens) * tokens.itemsize
 
 
 Item = TypeVar("Item", bound=Prefix)
@@ -70,6 +85,7 @@ class SnapshotIndex(Generic[Item]):
         self._sorted: list[Item] = []
         self._by_use: OrderedDict[Item, None] = OrderedDict()  # The least recently used is first.
         self._by_owner: dict[str, Item] = {}
+        self._holders = Counter[Segment]()
 
     def __contains__(self, item: Item) -> bool:
         return item in self._by_use
@@ -81,7 +97,8 @@ class SnapshotIndex(Generic[Item]):
         self._by_use[item] = None
         if item.owner:
             self._by_owner[item.owner] = item
-        self.size += item.size
+        self.size += item.size + sum(len(each.state) for each in item.segments if each not in self._holders)
+        self._holders.update(item.segments)
         return replaced
 
     def discard(self, item: Item) -> None:
@@ -92,6 +109,11 @@ class SnapshotIndex(Generic[Item]):
         if item.owner:
             del self._by_owner[item.owner]
         self.size -= item.size
+        for segment in item.segments:
+            self._holders[segment] -= 1
+            if not self._holders[segment]:
+                del self._holders[segment]
+                self.size -= len(segment.state)
 
     def remove_owner(self, owner: str) -> list[Item]:
         if (item := self._by_owner.get(owner)) is None:

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import chain, count
 
 from llama_actors.engine.backend import Backend, Blob, StateLost
 from llama_actors.engine.cache.disk import SnapshotFile, SnapshotFolder
-from llama_actors.engine.cache.index import Prefix, Snapshot, SnapshotIndex, Tokens, common_length, pack
+from llama_actors.engine.cache.index import (
+    Prefix,
+    Segment,
+    Snapshot,
+    SnapshotIndex,
+    Tokens,
+    common_length,
+    pack,
+)
 from llama_actors.engine.protocol import Gauges, Logged
 
 _WORTH_KEEPING_TOKENS = 64
@@ -66,16 +74,8 @@ class Slots:
     def copy(self, source: Slot, target: Slot) -> None:
         self.cut(target, 0)
         target.tokens, target.checkpoints = source.tokens[:], source.checkpoints.copy()
-        self._share(source, target, len(source.tokens))
-
-    def deduplicate(self, source: Slot, target: Slot, length: int) -> None:
-        """The target shares nothing yet."""
-        self.used -= length
-        self._share(source, target, length)
-
-    def _share(self, source: Slot, target: Slot, length: int) -> None:
-        shared = [min(other, length) for other in self._shared[source.index]]
-        shared[source.index] = length
+        shared = self._shared[source.index].copy()
+        shared[source.index] = len(source.tokens)
         self._set_shared(target, shared)
 
     def _set_shared(self, slot: Slot, lengths: list[int]) -> None:
@@ -118,7 +118,7 @@ class PrefixCache:
         self._backend = backend
         self._limits = backend.limits
         self.shares = backend.limits.cache.shares
-        self._slots = Slots(self._limits.slots, self._limits.cache_size)
+        self._slots = Slots(self._limits.slots + self._limits.idle_slots, self._limits.cache_size)
         self._ram = SnapshotIndex[Snapshot]()
         self._folder = folder
         self._wake = wake
@@ -140,9 +140,6 @@ class PrefixCache:
 
     def reclaimable_cells(self) -> int:
         return self._slots.cells - self._slots.cells_of([slot for slot in self._slots.all if slot.busy])
-
-    def cells_of(self, claims: Sequence[Claim]) -> int:
-        return self._slots.cells_of([claim.slot for claim in claims if claim.slot])
 
     def reusable(self, claim: Claim) -> int:
         return self._best(claim)[1]
@@ -233,15 +230,22 @@ class PrefixCache:
             self._folder.forget(owner)
 
     def save_to_disk(self) -> None:
-        """Move all that is worth keeping to the disk, before the context is freed."""
+        """Before the context is freed. A file holds a shared prefix again, so only the latest may fit."""
         if self._folder:
             for claim in chain.from_iterable(self._claims.values()):
                 self.release(claim)
-            for slot in self._slots.all:  # One at a time, so that RAM never holds them all.
-                self._save_to_ram(slot)
-                self._rewind(slot, 0)
-                for snapshot in self._ram.shrink(0):
-                    self._folder.put(self._limits.fingerprint, snapshot, may_wait=True)
+            room = self._folder.budget_bytes
+            for snapshot in self._take_latest_first():
+                room -= self._folder.put(self._limits.fingerprint, snapshot, may_wait=True, most_bytes=room)
+
+    def _take_latest_first(self) -> Iterator[Snapshot]:
+        """One slot at a time, so that RAM never holds them all."""
+        for slot in sorted(self._slots.all, key=lambda slot: -slot.last_used):
+            if snapshot := self._save_to_ram(slot):
+                self._ram.discard(snapshot)
+                yield snapshot
+            self._rewind(slot, 0)
+        yield from reversed(self._ram.shrink(0))
 
     def _best(self, claim: Claim) -> tuple[Prefix | None, int]:
         in_slots = [slot for slot in self._slots.all if slot.tokens and slot.scope == claim.scope]
@@ -291,36 +295,56 @@ class PrefixCache:
         return slot
 
     def _fill(self, slot: Slot, source: Prefix | None, length: int) -> None:
-        if isinstance(source, Slot) and source is not slot and not self.shares:
-            state = self._backend.save(source.index)
-            self._restore(slot, Snapshot(source.scope, None, source.tokens[:], state, source.checkpoints))
-        elif isinstance(source, Slot) and source is not slot:
-            self._backend.copy(source.index, slot.index)
-            self._slots.copy(source, slot)
+        if isinstance(source, Slot):
+            self._copy(source, slot)
         elif isinstance(source, Snapshot):
-            self._restore(slot, source)
+            self._restore(slot, source, length)
             self._ram.touch(source)
             if length == len(source.tokens) and not source.owner:  # The slot now holds all of it.
                 self._ram.discard(source)
         self._rewind(slot, length)
-        if isinstance(source, Snapshot) and self._limits.cache.rewinds:
-            self._deduplicate(slot, source.scope)
 
-    def _restore(self, slot: Slot, snapshot: Snapshot) -> None:
-        self._rewind(slot, 0)
-        self.make_room(len(snapshot.tokens))
-        self._backend.restore(slot.index, snapshot.state)
-        self._slots.extend(slot, snapshot.tokens)
+    def _copy(self, source: Slot, target: Slot) -> None:
+        if source is not target and self.shares:
+            self._backend.copy(source.index, target.index)
+            self._slots.copy(source, target)
+        elif source is not target:
+            self._restore(target, self._snapshot(source), len(source.tokens))
+
+    def _restore(self, slot: Slot, snapshot: Snapshot, length: int) -> None:
+        """Bring back at least `length` tokens. Those that a slot already holds are shared with it."""
+        held = 0
+        if self._limits.cache.rewinds:
+            in_scope = [other for other in self._slots.all if other.scope == snapshot.scope]
+            common = {other: common_length(other.tokens, snapshot.tokens) for other in in_scope}
+            if held := min(max(common.values(), default=0), length):
+                self._copy(max(common, key=common.__getitem__), slot)
+        self._rewind(slot, held)
+        for segment in snapshot.segments:
+            if len(slot.tokens) < min(segment.end, length):
+                if not self.make_room(segment.end - segment.start):  # It needs room for all of itself.
+                    self._rewind(slot, segment.start)
+                self._backend.restore(slot.index, segment.state, len(slot.tokens))
+                self._slots.extend(slot, snapshot.tokens[len(slot.tokens) : segment.end])
         slot.checkpoints = snapshot.checkpoints.copy()
 
-    def _deduplicate(self, slot: Slot, scope: str) -> None:
-        """A restored copy of a system prompt would take cells, and attention would read every copy."""
-        others = [other for other in self._slots.all if other is not slot and other.scope == scope]
-        common = {other: common_length(other.tokens, slot.tokens) for other in others}
-        if any(common.values()):
-            closest = max(common, key=common.__getitem__)
-            self._backend.deduplicate(closest.index, slot.index, common[closest])
-            self._slots.deduplicate(closest, slot, common[closest])
+    def _snapshot(self, slot: Slot) -> Snapshot:
+        """Segments that RAM already has are shared. New ones end where other sequences part from this one."""
+        segments: list[Segment] = []
+        ends = {len(slot.tokens)}
+        if self._limits.cache.rewinds:
+            common = {
+                other: common_length(other.tokens, slot.tokens)
+                for other in self._ram.near(slot.scope, slot.tokens)
+            }
+            usable = [[each for each in other.segments if each.end <= common[other]] for other in common]
+            segments = max(usable, key=_end_of, default=[])
+            ends |= {max(common.values(), default=0), len(slot.tokens) - self._slots.own_cells(slot)}
+        for end in sorted(ends):
+            start = _end_of(segments)
+            if end - start >= (1 if end == len(slot.tokens) else _WORTH_KEEPING_TOKENS):
+                segments.append(Segment(start, end, self._backend.save(slot.index, start, end)))
+        return Snapshot(slot.scope, slot.owner, slot.tokens[:], segments, slot.checkpoints.copy())
 
     def _rewind(self, slot: Slot, length: int) -> None:
         if length < len(slot.tokens):
@@ -337,12 +361,13 @@ class PrefixCache:
         self._slots.cut(slot, 0)
         self._log(Logged("warning", "cached state dropped", {"reason": str(error)}))
 
-    def _save_to_ram(self, slot: Slot) -> None:
+    def _save_to_ram(self, slot: Slot) -> Snapshot | None:
         wanted = slot.owner or slot.paused or self._slots.own_cells(slot) >= _WORTH_KEEPING_TOKENS
-        if slot.tokens and wanted and (self._limits.ram_cache_bytes or self._folder):
-            state = self._backend.save(slot.index)
-            self._ram.add(Snapshot(slot.scope, slot.owner, slot.tokens[:], state, slot.checkpoints.copy()))
-            self._log(Logged("debug", "prefix evicted", {"tier": "slot", "tokens": len(slot.tokens)}))
+        if not (slot.tokens and wanted and (self._limits.ram_cache_bytes or self._folder)):
+            return None
+        self._ram.add(snapshot := self._snapshot(slot))
+        self._log(Logged("debug", "prefix evicted", {"tier": "slot", "tokens": len(slot.tokens)}))
+        return snapshot
 
     def _enforce_ram_budget(self) -> None:
         budget = self._limits.ram_cache_bytes
@@ -357,3 +382,7 @@ class PrefixCache:
 
     def _checkpoint_bytes(self) -> int:
         return sum(len(state) for slot in self._slots.all for state in slot.checkpoints.values())
+
+
+def _end_of(segments: list[Segment]) -> int:
+    return segments[-1].end if segments else 0
