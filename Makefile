@@ -26,8 +26,8 @@ INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR)
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* $(llama_ROOT)/lib*/libllama.*) \
 	$(addprefix vendor/llama.cpp/,llama.cmake bundle.py NOTICE)
 
-.PHONY: demo test test-pythons test-floors test-ray test-models test-kernels test-gpu prepare-gpu test-installs \
-	lint install llama llama-prefix llama-server wheel bench soak upgrade clean
+.PHONY: demo test test-pythons test-floors test-postgres test-faults test-ray test-models test-kernels \
+	test-gpu prepare-gpu test-installs lint install llama llama-prefix llama-server wheel bench soak upgrade clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -48,6 +48,13 @@ test-floors:
 	mkdir -p build
 	$(PYTHON) -m tools.floors > build/floors.txt
 	PIP_CONSTRAINT="$(CURDIR)/build/floors.txt" $(MAKE) test VENV=build/venv-floors
+
+# Both start a server of their own, from Debian's postgresql or the like.
+test-postgres: install
+	$(BIN)/pytest -n 2 -m postgres tests/fleet $(ARGS)
+
+test-faults: install
+	$(BIN)/python -m tests.fleet.faults $(ARGS)
 
 # Ray looks up outside addresses by itself, so it gets a network that has only loopback.
 test-ray: install

@@ -13,6 +13,7 @@ from llama_actors.actors import (
     SupervisorSpec,
     open_supervisor,
 )
+from llama_actors.chat.tools import Tool
 from llama_actors.embeddings.actor import EmbedderSpec, open_embedder
 from llama_actors.embeddings.embedder import (
     Embedder,
@@ -50,6 +51,9 @@ from llama_actors.model.options import MTP, ModelOptions, PromptLookup
 from llama_actors.progress import Progress
 from llama_actors.replies import Done, Event, Logprob, Reasoning, Reply, Text, Timings, Usage
 from llama_actors.sessions.session import Session
+from llama_actors.sessions.started import Turn
+from llama_actors.sessions.store import SessionInfo
+from llama_actors.sessions.transcript import TurnInfo
 
 __all__ = [
     "MTP",
@@ -92,6 +96,7 @@ __all__ = [
     "RequestOptions",
     "Session",
     "SessionConflict",
+    "SessionInfo",
     "Stats",
     "StoreError",
     "Stream",
@@ -102,8 +107,11 @@ __all__ = [
     "TextOverflow",
     "Timings",
     "TooManyRestarts",
+    "Tool",
     "ToolCall",
     "ToolError",
+    "Turn",
+    "TurnInfo",
     "Usage",
     "open_embedder",
     "open_model",

@@ -80,11 +80,11 @@ class TooManyRestarts(LlamaError):
 
 
 class StoreError(LlamaError):
-    """The transcripts' file cannot be read or written. What it held is untouched."""
+    """The store cannot be read or written. What it held is untouched."""
 
 
 class SessionConflict(StoreError):
-    """Another process changed this session first. The session now shows that process's history."""
+    """This worker lost its lease on a session, which was taken over or deleted, and stored nothing more."""
 
 
 class ToolError(Exception):

@@ -1,9 +1,9 @@
 """The messages of a conversation."""
 
 import re
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
@@ -62,6 +62,17 @@ class Message:
 
 Conversation: TypeAlias = str | Message | Mapping[str, Any] | Iterable[Message | Mapping[str, Any]]
 """One user message as a string, or `Message`s and OpenAI-style dicts."""
+
+
+def unanswered_calls(messages: Sequence[Message]) -> tuple[ToolCall, ...]:
+    """The calls that a conversation ends on. A result that names no call answers the next one."""
+    results = list(takewhile(lambda message: message.role == "tool", reversed(messages)))
+    if len(results) == len(messages):
+        return ()
+    calls = messages[-len(results) - 1].tool_calls
+    named = {result.tool_call_id for result in results} & {call.id for call in calls}
+    unnamed = sum(result.tool_call_id not in named for result in results)
+    return tuple(call for call in calls if call.id not in named)[unnamed:]
 
 
 class RequestTooLarge(ValueError):

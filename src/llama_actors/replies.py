@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
 
-from llama_actors.messages import Message, ToolCall
+from llama_actors.messages import Message, ToolCall, unanswered_calls
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -63,7 +63,7 @@ class Reply(Generic[Value]):
     """The answer, without reasoning, calls or the stop string."""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
-    """Every call that the model made. They are yours to run if `finish_reason` is `"tool_calls"`."""
+    """Every call that the model made. If `finish_reason` is `"tool_calls"`, see `pending_calls`."""
     value: Value = None  # type: ignore[assignment]
     """What a constrained answer stands for. `None` if there is no finished answer, or no constraint."""
     messages: tuple[Message, ...] = ()
@@ -76,6 +76,11 @@ class Reply(Generic[Value]):
     """One for each completion token, if they were asked for."""
     trimmed_messages: int = 0
     """How many messages of a session's history were left out of the prompt to make it fit."""
+
+    @property
+    def pending_calls(self) -> tuple[ToolCall, ...]:
+        """The calls that have no result: their tools need approval, or are only schemas."""
+        return unanswered_calls(self.messages)
 
 
 @dataclass(frozen=True, slots=True)

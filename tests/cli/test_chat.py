@@ -6,11 +6,17 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from llama_actors.testing import Script
 
 _SCRIPTED_COMMAND = """
 import signal, sys
+import pytest
+
 from llama_actors.cli import main
+import pytest
+
 from llama_actors.testing import Script
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def answer(prompt):
@@ -97,3 +103,15 @@ def test_deleting_a_session_erases_its_snapshot_and_no_other(command, dense, tmp
 def test_looking_at_a_store_never_creates_one(command, tmp_path):
     assert "no store at" in command("sessions", "list")[2]
     assert not (tmp_path / "store.db").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_session_is_imported_from_a_file_or_a_pipe_and_never_over_another(command, tmp_path, encoding):
+    messages = json.dumps([{"role": "user", "content": "Åre"}], ensure_ascii=False)
+    (file := tmp_path / "chat.json").write_text(messages, encoding=encoding)
+    assert "--name" in command("sessions", "import", file)[2]
+    assert command("sessions", "import", file, "--name", "a") == (0, "", "")
+    exported = command("sessions", "export", "a")[1].encode()
+    assert "already a session" in command("sessions", "import", "-", stdin=exported)[2]
+    assert command("sessions", "import", "-", "--name", "b", stdin=exported) == (0, "", "")
+    assert command("sessions", "list")[1] == "a\t1\tÅre\nb\t1\tÅre\n"

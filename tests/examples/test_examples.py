@@ -24,7 +24,8 @@ def run(monkeypatch, capsys):
 
 
 def test_every_example_has_a_test():
-    source = "".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))
+    tests = [*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("fleet/*.py")]
+    source = "".join(path.read_text() for path in tests)
     assert [path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in source] == []
 
 

@@ -121,7 +121,7 @@ async def test_a_stream_that_is_dropped_on_another_thread_is_cancelled():
 async def test_a_native_cancel_cannot_cut_a_commit_or_a_rewind_in_half(monkeypatch):
     async def cancel_then_revise(*arguments, **keywords):
         task.cancel()
-        await revise(*arguments, **keywords)
+        return await revise(*arguments, **keywords)
 
     async with open_model(Script("ok")) as model:
         chat, revise, lengths = await model.session("alice"), Store.revise, []

@@ -137,11 +137,15 @@ def describe_command(path, command):
     for parameter in command.params:
         label = f"argument {arguments.index(parameter)}" if parameter in arguments else parameter.opts[0]
         # A default path lies in the user's home folder.
-        default = parameter.default.name if isinstance(parameter.default, Path) else parameter.default
+        default = (
+            Path(given).name if Path(given := str(parameter.default)).is_absolute() else parameter.default
+        )
+        values = value_facts(hints[parameter.name])
         subjects[path] += [f"requires {label}"] if parameter.required else []
         subjects[f"{path} {label}"] = [
             *(() if parameter in arguments else (*parameter.opts[1:], *parameter.secondary_opts)),
-            *value_facts(hints[parameter.name]),
+            *values,
+            *(["Path"] if "str" in values else []),  # A flag that takes any text takes a path.
             *([f"${parameter.envvar}"] if parameter.envvar else []),
             *([] if parameter.required else [f"={default!r}"]),
         ]

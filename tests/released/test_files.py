@@ -3,11 +3,17 @@
 import json
 import os
 import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
-from llama_actors import Message, ToolCall, open_model
+from llama_actors import Message, StoreError, ToolCall, open_model
+from llama_actors.sessions.store import sqlite
 from llama_actors.testing import Script
 from tests.released.write_files import EXACT, GREEDY, ODD_NAMES, PIN, WINDOW_SIZE, digest, write_model
 from tests.support.driving import assert_same
@@ -50,6 +56,62 @@ async def test_the_store_keeps_its_turns_apart_and_takes_new_ones(files):
     async with open_model(Script("No."), **files) as model:
         added = [Message("user", "Snow?"), Message("assistant", "No.")]
         assert (await model.session("tools")).history == HISTORIES["forked and rewound"] + added
+
+
+def sql(path, statement):
+    with closing(sqlite3.connect(path)) as connection:
+        return connection.execute(statement).fetchall()
+
+
+async def test_the_migration_keeps_times_and_gives_each_turn_an_id(files):
+    query = "SELECT turns.created_at FROM turns JOIN sessions ON id = session WHERE name = 'tools'"
+    times = [datetime.fromisoformat(text).replace(tzinfo=UTC) for (text,) in sql(files["store"], query)]
+    async with open_model(Script("Yes."), **files) as model:
+        turns, [info] = (await model.session("tools")).turns, await model.find_sessions(prefix="tools")
+    assert ([turn.created for turn in turns], len({turn.id for turn in turns})) == (times, len(times))
+    assert (info.turns, info.updated, info.metadata) == (len(times), times[-1], {})
+
+
+async def test_a_migration_that_fails_at_its_last_step_changes_nothing(files, monkeypatch):
+    before = [
+        sql(files["store"], f"SELECT * FROM {table}") for table in ("sqlite_master", "sessions", "turns")
+    ]
+    monkeypatch.setitem(sqlite._UPGRADES, 1, (*sqlite._UPGRADES[1], "SELECT * FROM absent"))
+    with pytest.raises(StoreError):
+        async with open_model(Script("Yes."), **files):
+            pass
+    after = [
+        sql(files["store"], f"SELECT * FROM {table}") for table in ("sqlite_master", "sessions", "turns")
+    ]
+    assert (after, sql(files["store"], "PRAGMA user_version")) == (before, [(1,)])
+
+
+MIGRATOR = """
+import sys, anyio
+from llama_actors.sessions.store import open_store
+
+async def main():
+    for path in sys.stdin:
+        async with open_store(path.strip()) as store:
+            print(sum([len((await store.load(name)).messages()) for name in await store.names()]), flush=True)
+
+anyio.run(main)
+"""
+
+
+def test_workers_that_start_at_once_migrate_it_once(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with ExitStack() as stack:
+        workers = [
+            stack.enter_context(subprocess.Popen([sys.executable, "-c", MIGRATOR], **pipes)) for _ in "abc"
+        ]
+        for attempt in range(20):
+            path = shutil.copy(RELEASE / "store.db", tmp_path / f"{attempt}.db")
+            for worker in workers:
+                print(path, file=worker.stdin)
+            assert {int(worker.stdout.readline()) for worker in workers} == {
+                sum(map(len, HISTORIES.values()))
+            }
 
 
 async def test_a_trimmed_session_goes_on_with_the_window_that_it_had(files):

@@ -117,7 +117,7 @@ async def test_streams_move_when_a_replica_dies_and_it_is_replaced(model, hybrid
     with slow_motion(model):
         streams = [await start(words(9), **SAMPLED).__aenter__() for start in starters]
         heads = [await read(stream, 1) for stream in streams]
-        kill(model._responder.router._replica_of(chats[1]._actor._engine))
+        kill(model._responder.router._replica_of(chats[1]._session.engine))
     results = await gather(*map(drain, streams))
 
     expected = await fresh(hybrid, words(9), **SAMPLED)

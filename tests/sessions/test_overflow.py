@@ -2,7 +2,7 @@ import pytest
 
 from llama_actors import ContextOverflow, Message, Overloaded, open_model
 from llama_actors.chat.prompts import Prompt
-from llama_actors.sessions.transcript import Transcript, trimmed_window
+from llama_actors.sessions.transcript import Change, Transcript, TurnInfo, Update, trimmed_window
 from llama_actors.testing import Script
 from tests.support.driving import GREEDY, assert_same, fresh, open_tiny
 from tests.support.tiny import words
@@ -94,9 +94,11 @@ async def test_a_turn_looks_at_no_more_of_a_long_history_than_its_window():
         return Prompt([0] * len(messages), ())
 
     looked_at = []
-    transcript = Transcript(turns=[WatchedTurn(long_history(1)) for _ in range(1000)], window=(990, 256))
+    transcript = Transcript(
+        turns=[TurnInfo(WatchedTurn(long_history(1))) for _ in range(1000)], window=(990, 256)
+    )
     looked_at.clear()
-    transcript.replace_turns(keep=998, add=[(Message("user", "alone"),)])
+    transcript.apply(Update(1, Change("", 998, [TurnInfo((Message("user", "alone"),))], (990, 256))))
     window = await trimmed_window(render, transcript, [Message("user", "hi")], 256, None)
     assert (window.first_turn, window.trimmed_messages) == (990, 1980)
     assert len(looked_at) <= 20

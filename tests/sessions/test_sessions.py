@@ -181,7 +181,7 @@ async def test_a_cancel_that_comes_after_the_commit_began_loses(model, monkeypat
 
     async def cancel_then_revise(*arguments, **keywords):
         stream.cancel()
-        await revise(*arguments, **keywords)
+        return await revise(*arguments, **keywords)
 
     monkeypatch.setattr(Store, "revise", cancel_then_revise)
     chat = await model.session("alice")

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from llama_actors import SessionConflict, StoreError
-from llama_actors.sessions import store as database
+from llama_actors import StoreError
+from llama_actors.sessions.store import sqlite as database
 from tests.support.driving import drain, gather, open_tiny, outcome
 from tests.support.tiny import words
 
@@ -38,45 +38,6 @@ async def test_a_turn_is_on_disk_before_done_is_delivered(open_stored, store):
     assert modes == {"new folder": 0o700, "chats.db": 0o600, "chats.db-wal": 0o600, "chats.db-shm": 0o600}
 
 
-async def test_names_are_data(open_stored, tmp_path):
-    names = [
-        "../../escape",
-        "a\0b",
-        "a\0c",
-        "'; DROP TABLE turns; --",
-        "A",
-        "a",
-        "é",
-        "e\u0301",
-        " ",
-        "%",
-        "007",
-        "7",
-    ]
-    async with open_stored() as model:
-        for name in names:
-            await (await model.session(name)).send(name, max_tokens=1)
-    async with open_stored() as model:
-        assert await model.list_sessions() == names
-        assert [(await model.session(name)).history[0].content for name in names] == names
-        for bad in ("", "x" * 1025, "\ud800"):
-            with pytest.raises(ValueError, match="name"):
-                await model.session(bad)
-    assert {path.name for path in tmp_path.iterdir()} == {"new folder", "cache"}
-
-
-async def test_a_second_writer_is_refused_and_then_catches_up(open_stored):
-    async with open_stored() as one, open_stored() as other:
-        first, second = await one.session("alice"), await other.session("alice")
-        await first.send("mine", max_tokens=2)
-        with pytest.raises(SessionConflict) as caught:
-            await second.send("theirs", max_tokens=2)
-        assert caught.value.reply.text
-        assert second.history == first.history
-        await second.send("theirs", max_tokens=2)
-        assert [message.content for message in second.history[::2]] == ["mine", "theirs"]
-
-
 async def test_a_locked_store_fails_the_turn_and_loses_nothing(open_stored, store, monkeypatch):
     monkeypatch.setattr(database, "LOCK_PATIENCE_SECONDS", 0.05)
     async with open_stored() as model:
@@ -94,7 +55,7 @@ async def test_a_full_disk_fails_the_turn_and_loses_nothing(open_stored):
     async with open_stored() as model:
         chat = await model.session("alice")
         await chat.send("one", max_tokens=2)
-        connection = model._sessions.store._database._connection
+        connection = model._sessions.home.store.database._connection
         connection.execute("PRAGMA max_page_count = 1")  # SQLite then fails just as it does on a full disk.
         with pytest.raises(StoreError, match="disk is full") as caught:
             await chat.send(words(1500), max_tokens=2)
@@ -108,7 +69,7 @@ async def test_a_full_disk_fails_the_turn_and_loses_nothing(open_stored):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda path: sql(path, "PRAGMA user_version = 2"), "upgrade"),
+        (lambda path: sql(path, "PRAGMA user_version = 3"), "upgrade"),
         (lambda path: sql(path, "PRAGMA application_id = 7"), "another program"),
         (lambda path: path.write_bytes(b"my notes " * 200), "not a session store"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "damaged"),
@@ -139,7 +100,7 @@ async def test_turns_in_line_behind_a_locked_store_do_not_each_wait_in_full(open
     async with open_stored() as model:
         sessions = [await model.session(name) for name in "abcd"]
         statements = []
-        model._sessions.store._database._connection.set_trace_callback(statements.append)
+        model._sessions.home.store.database._connection.set_trace_callback(statements.append)
         with closing(sqlite3.connect(store)) as holder:
             holder.execute("BEGIN IMMEDIATE")
             errors = await gather(*(outcome(chat.send("hi", max_tokens=1)) for chat in sessions))

@@ -13,9 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 from llama_actors import Message, StoreError, open_model
-from llama_actors.sessions import store as store_module
 from llama_actors.sessions.store import open_store
-from llama_actors.sessions.transcript import Transcript
+from llama_actors.sessions.store import sqlite as store_module
+from llama_actors.sessions.store.leases import Lease
+from llama_actors.sessions.transcript import Change, Transcript, TurnInfo
 from llama_actors.testing import Script
 
 pytestmark = pytest.mark.anyio
@@ -37,13 +38,15 @@ async def test_deleting_by_id_spares_a_newer_session_of_that_name(path):
 
 
 async def revise(store, transcript, *texts, system=None, drop=0):
-    await store.revise(
-        transcript,
-        system=transcript.system if system is None else system,
-        keep=len(transcript.turns) - drop,
-        add=[(Message("user", text),) for text in texts],
-        window=(0, 0),
+    await store.acquire("", transcript, lease := Lease(transcript.id, transcript.id, 10))
+    system, added = transcript.system if system is None else system, [said(text) for text in texts]
+    transcript.apply(
+        await store.revise(transcript, lease, Change(system, len(transcript.turns) - drop, added))
     )
+
+
+def said(text):
+    return TurnInfo((Message("user", text),))
 
 
 def on_disk(path):
@@ -69,7 +72,7 @@ def clock(monkeypatch):
 
 def traced(store):
     statements = []
-    store._database._connection.set_trace_callback(statements.append)
+    store.database._connection.set_trace_callback(statements.append)
     return statements
 
 
@@ -124,10 +127,10 @@ async def test_a_burst_of_erasures_shares_its_rewrites(path, clock, erase, endin
 
     async with AsyncExitStack() as stack:
         store = await stack.enter_async_context(open_store(str(path)))
-        chat = await store.create("alice", Transcript("first", [(Message("user", "hi"),)] * 10))
+        chat = await store.create("alice", Transcript("first", [said("hi") for _ in range(10)]))
         for number in range(10):
             await store.create(str(number), Transcript())
-        store._database._connection.set_trace_callback(trace)
+        store.database._connection.set_trace_callback(trace)
         for number in range(10):
             await erase(store, chat, number)
             assert (statements.count("VACUUM"), path.with_name("chats.db-wal").stat().st_size) == (1, 0)
@@ -174,7 +177,8 @@ async def test_a_reader_only_postpones_erasing_and_is_waited_for_once(path, endi
             await revise(store, chat, drop=1)
             statements = traced(store)
             await revise(store, chat, drop=1)
-            assert statements[statements.index("COMMIT") + 1 :] == [
+            assert statements[-3:] == [
+                "COMMIT",
                 "PRAGMA busy_timeout = 0",
                 "PRAGMA wal_checkpoint(TRUNCATE)",
             ]
@@ -240,7 +244,7 @@ async def test_a_store_whose_files_are_gone_acknowledges_nothing(path, tmp_path,
         chat = await store.create("alice", Transcript())
         await revise(store, chat, "acknowledged")
         if when == "during a write":
-            store._database._connection.set_trace_callback(lambda sql: sql == "COMMIT" and spoil(path))
+            store.database._connection.set_trace_callback(lambda sql: sql == "COMMIT" and spoil(path))
         else:
             spoil(path)
         if when != "before closing":
@@ -306,4 +310,4 @@ async def test_a_turn_is_refused_once_the_stores_folder_is_gone(path, tmp_path):
         shutil.rmtree(path.parent)
         with pytest.raises(StoreError, match="deleted, moved or replaced") as caught:
             await chat.send("hi")
-        assert (chat.history, caught.value.reply.text) == ([], "hello")
+        assert (chat.history, caught.value.reply.text) == ([], "")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llama_actors import Message, ToolCall, open_model
+from llama_actors import Message, ToolCall, TurnInfo, open_model
 from llama_actors.sessions.transcript import Transcript, export_json, import_json
 from llama_actors.testing import Script
 
@@ -22,7 +22,11 @@ MESSAGES = {
 
 def turns(spelling):
     """A letter for each message, and a space between turns."""
-    return [tuple(MESSAGES[letter] for letter in turn) for turn in spelling.split()]
+    return [TurnInfo(tuple(MESSAGES[letter] for letter in turn)) for turn in spelling.split()]
+
+
+def grouping(turns):
+    return [turn.messages for turn in turns]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +45,9 @@ def turns(spelling):
     ],
 )
 def test_messages_are_grouped_so_that_a_result_stays_with_its_call(spelling):
-    assert Transcript.of(Transcript("", turns(spelling)).messages()).turns == turns(spelling)
+    assert grouping(Transcript.of(Transcript("", turns(spelling)).messages()).turns) == grouping(
+        turns(spelling)
+    )
 
 
 @pytest.mark.parametrize("system", ["", "rule"])
@@ -49,7 +55,7 @@ def test_messages_are_grouped_so_that_a_result_stays_with_its_call(spelling):
     "spelling", ["", "uc 12a ua", "uaua", "u u ua", "ua sua", "sua ua", "eua", "s ua", "ua a"]
 )
 def test_an_export_keeps_its_turns_exactly(system, spelling):
-    transcript = Transcript(system, turns(spelling))
+    transcript = Transcript(system, turns(spelling), metadata='{"title": "Åre"}')
     assert import_json(export_json("alice", transcript)) == ("alice", transcript)
 
 
@@ -58,7 +64,7 @@ async def test_a_copy_rewinds_as_its_original_does():
     async with open_model(Script(["one", "two"])) as model:
         chat = await model.session("alice")
         await chat.send("hello")
-        await chat.send(turns("uau")[0])
+        await chat.send(turns("uau")[0].messages)
         copy = await model.import_session(chat.export(), name="copy")
         await copy.rewind()
         assert [message.content for message in copy.history] == ["hello", "one"]
@@ -67,7 +73,30 @@ async def test_a_copy_rewinds_as_its_original_does():
 def test_an_export_whose_messages_were_edited_is_grouped_afresh():
     document = json.loads(export_json("alice", Transcript("rule", turns("uaua ua"))))
     del document["messages"][-1]
-    assert import_json(json.dumps(document))[1] == Transcript("rule", turns("ua ua u"))
+    imported = import_json(json.dumps(document))[1]
+    assert (imported.system, grouping(imported.turns)) == ("rule", grouping(turns("ua ua u")))
+
+
+def test_an_export_whose_turns_share_an_id_is_refused():
+    with pytest.raises(ValueError, match="one id"):
+        import_json(export_json("alice", Transcript("", turns("ua") * 2)))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "pending"),
+    [
+        ("", ""),
+        ("uc", "12"),
+        ("uc2", "1"),
+        ("uc 2", "1"),
+        ("uct", "2"),
+        ("uc 2 1", ""),
+        ("uc u", ""),
+        ("1", ""),
+    ],
+)
+def test_the_pending_calls_are_those_that_the_history_ends_on(spelling, pending):
+    assert "".join(call.id for call in Transcript("rule", turns(spelling)).pending_calls) == pending
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_a_schema_comes_from_the_signature_and_docstring(function):
     described = {"name": function.__name__, "description": "Look up the weather.", "parameters": parameters}
     toolbox = parse_tools([function])
     assert toolbox.schemas == [{"type": "function", "function": described}]
-    assert toolbox.runs
+    assert toolbox.functions
 
 
 def test_what_a_docstring_says_beside_its_sections_reaches_the_model():
@@ -108,7 +108,7 @@ def test_flat_and_nested_schemas_are_the_same_and_are_not_run():
     nested = {"type": "function", "function": flat}
     for given in (flat, nested, flat | {"type": "function"}):
         assert parse_tools([given]).schemas == [nested]
-        assert not parse_tools([given]).runs
+        assert not parse_tools([given]).functions
 
 
 def variadic(*words): ...
@@ -120,7 +120,7 @@ def generator():
 @pytest.mark.parametrize(
     ("tools", "error", "cause"),
     [
-        ([google, {"name": "f"}], TypeError, "all functions"),
+        ([google, {"name": "google"}], ValueError, "two tools are called 'google'"),
         ([google, google], ValueError, "two tools are called 'google'"),
         ([variadic], TypeError, r"\*words"),
         ([opaque], TypeError, "opaque.*complex"),

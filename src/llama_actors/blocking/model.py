@@ -4,22 +4,24 @@ Messages are read on the caller's thread, since a database cursor may be what yi
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Generic, Self, Unpack
 
 import anyio
 
 import llama_actors
 from llama_actors.blocking.loop import Lifetime, awaiting, calling
+from llama_actors.chat.tools import AnyTool
 from llama_actors.errors import ContextOverflow
 from llama_actors.generation.options import RequestOptions
-from llama_actors.messages import Conversation, Message, as_messages, request_messages
+from llama_actors.messages import Conversation, Message, ToolCall, as_messages, request_messages
 from llama_actors.model.model import ModelInfo
 from llama_actors.model.options import ModelOptions
 from llama_actors.replies import Event, Reply, Value
 from llama_actors.sessions.options import OverflowPolicy, SessionOptions, TurnOptions
+from llama_actors.sessions.transcript import TurnInfo
 from llama_actors.validation import StrPath
 
 
@@ -67,6 +69,33 @@ class Stream:
         return event
 
 
+class Turn(Generic[Value]):
+    """`llama_actors.Turn`, blocking. Ctrl-C ends a wait, and not the turn."""
+
+    def __init__(self, turn: llama_actors.Turn[Value], model: Lifetime[Any]) -> None:
+        self._handle = turn
+        self._model = model
+        self._loop = model._loop
+
+    @property
+    def id(self) -> str:
+        return self._handle.id
+
+    def events(self, after: int = 0) -> Iterator[Event]:
+        """See `llama_actors.Turn.events`."""
+        events = self._handle.events(after)
+        return iter(lambda: self._loop.wait(lambda: anext(events, None)), None)
+
+    def result(self) -> Reply[Value]:
+        """See `llama_actors.Turn.result`."""
+        return self._loop.wait(self._handle.result)
+
+    cancel = awaiting(llama_actors.Turn.cancel)
+
+    def __repr__(self) -> str:
+        return f"<blocking Turn {self.id!r}>"
+
+
 class Session:
     """`llama_actors.Session`, blocking. Turns from several threads are taken one at a time."""
 
@@ -84,6 +113,21 @@ class Session:
         """A copy of the system prompt, if there is one, and of every finished turn."""
         return self._loop.call(lambda: self._handle.history)
 
+    @property
+    def turns(self) -> list[TurnInfo]:
+        """See `llama_actors.Session.turns`."""
+        return self._loop.call(lambda: self._handle.turns)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """See `llama_actors.Session.metadata`."""
+        return self._handle.metadata
+
+    @property
+    def pending_calls(self) -> tuple[ToolCall, ...]:
+        """See `llama_actors.Session.pending_calls`."""
+        return self._loop.call(lambda: self._handle.pending_calls)
+
     def send(
         self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
     ) -> Reply[Value]:
@@ -94,6 +138,38 @@ class Session:
         """See `llama_actors.Session.stream`."""
         stream = self._loop.call(self._handle.stream, request_messages(message), type=type, **options)
         return Stream(stream, self._model)
+
+    def start(
+        self,
+        message: Conversation,
+        *,
+        id: str | None = None,
+        type: type[Value] | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> Turn[Value]:
+        """See `llama_actors.Session.start`."""
+        start = partial(self._handle.start, request_messages(message), id=id, type=type, **options)
+        return Turn(self._loop.wait(start), self._model)
+
+    def turn(
+        self, id: str, *, tools: Iterable[AnyTool] | None = None, type: type[Value] | None = None
+    ) -> Turn[Value]:
+        """See `llama_actors.Session.turn`."""
+        return Turn(self._loop.wait(partial(self._handle.turn, id, tools=tools, type=type)), self._model)
+
+    unfinished_turns = awaiting(llama_actors.Session.unfinished_turns)
+    resume = awaiting(llama_actors.Session.resume)
+    regenerate = awaiting(llama_actors.Session.regenerate)
+
+    def edit(
+        self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
+    ) -> Reply[Value]:
+        """See `llama_actors.Session.edit`."""
+        return self._loop.wait(partial(self._handle.edit, request_messages(message), type=type, **options))
+
+    def append(self, messages: Conversation) -> None:
+        """See `llama_actors.Session.append`."""
+        self._loop.wait(self._handle.append, request_messages(messages))
 
     rewind = awaiting(llama_actors.Session.rewind)
 
@@ -166,12 +242,14 @@ class Model(Lifetime[llama_actors.Model]):
 
     has_session = awaiting(llama_actors.Model.has_session)
     list_sessions = awaiting(llama_actors.Model.list_sessions)
+    find_sessions = awaiting(llama_actors.Model.find_sessions)
     delete_session = awaiting(llama_actors.Model.delete_session)
 
     def import_session(self, exported: str | bytes, *, name: str | None = None) -> Session:
         """See `llama_actors.Model.import_session`."""
         return Session(self._loop.wait(self._handle.import_session, exported, name=name), self)
 
+    drain = awaiting(llama_actors.Model.drain)
     stats = calling(llama_actors.Model.stats)
     tree = calling(llama_actors.Model.tree)
 

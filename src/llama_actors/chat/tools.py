@@ -4,14 +4,14 @@ import inspect
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, make_dataclass
+from dataclasses import KW_ONLY, dataclass, field, make_dataclass
 from functools import partial
 from inspect import Parameter
 from itertools import islice
 from types import SimpleNamespace
-from typing import Annotated, Any, TypeAlias, get_type_hints
+from typing import Annotated, Any, Protocol, TypeAlias, get_type_hints
 
 import msgspec
 from anyio.lowlevel import checkpoint
@@ -23,17 +23,47 @@ from llama_actors.errors import InvalidConstraint, ToolError
 from llama_actors.messages import Message, ToolCall, check_size
 from llama_actors.validation import converted
 
-Tool: TypeAlias = Callable[..., Any] | Mapping[str, Any]
-
 MAX_TOOLS = 512
 # Reply formats write names bare, between their own punctuation.
 _NAME = re.compile(r"[\w.-]{1,128}")
 
 
+@dataclass(frozen=True, slots=True)
+class Tool:
+    """A function with options, for `tools=`. A plain function is the same as `Tool(function)`.
+
+    Example:
+        await chat.send("Refund order 7.", tools=[lookup, Tool(refund, needs_approval=True)])
+    """
+
+    function: Callable[..., Any]
+    _: KW_ONLY
+    needs_approval: bool = False
+    """Its calls end the turn, and wait in `pending_calls` for `Session.resume`."""
+    idempotent: bool = False
+    """Running it twice does no harm, so a call whose outcome was lost with its worker is run again."""
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"Tool takes a function, not {type(self.function).__name__}")
+        converted("needs_approval", self.needs_approval, bool)
+        converted("idempotent", self.idempotent, bool)
+
+
+AnyTool: TypeAlias = Tool | Callable[..., Any] | Mapping[str, Any]
+
+
+class Ledger(Protocol):
+    """Remembers which calls have begun, and their results, beyond the life of the process."""
+
+    async def run_once(self, call: ToolCall, run: Callable[[], Awaitable[str]], idempotent: bool) -> str: ...
+
+
 class Function:
     """A Python function as a tool: its description for the model, and a call with the model's arguments."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, tool: Tool) -> None:
+        self.tool, function = tool, tool.function
         # What a partial has bound is the application's business: the model neither sees nor sets it.
         inner: Any = function
         bound: set[str] = set()
@@ -46,7 +76,6 @@ class Function:
         if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
             raise TypeError(f"the tool {self.name!r} is a generator, and a tool must return its result")
 
-        self._function = function
         self._is_async = inspect.iscoroutinefunction(code)
         self._parameters = {
             parameter.name: parameter
@@ -119,7 +148,7 @@ class Function:
                 positional.append(value)
             else:
                 keywords[name] = value
-        return partial(self._function, *positional, **keywords)
+        return partial(self.tool.function, *positional, **keywords)
 
     async def _run(self, invoke: Callable[[], Any]) -> Any:
         if self._is_async:
@@ -134,51 +163,65 @@ class Toolbox:
     def __init__(self, schemas: list[dict[str, Any]], functions: Mapping[str, Function]) -> None:
         self.schemas = schemas
         """In OpenAI's nested shape, with a description and parameters, since templates count on both."""
-        self.runs = bool(functions)
-        """Functions were given, rather than schemas."""
-        self._functions = functions
+        self.functions = functions
+        """The other tools are only schemas."""
 
-    async def run(self, calls: Sequence[ToolCall]) -> list[Message]:
+    def runs_at_once(self, call: ToolCall) -> bool:
+        """Otherwise the call is left for the caller. Beside functions, an unknown name gets an error."""
+        if function := self.functions.get(call.name):
+            return not function.tool.needs_approval
+        return bool(self.functions) and all(tool["function"]["name"] != call.name for tool in self.schemas)
+
+    async def run(self, calls: Sequence[ToolCall], ledger: Ledger | None = None) -> list[Message]:
         """Run the calls together, once each. An error that is not the model's cancels the others."""
         results: dict[int, str] = {}
 
         async def run_one(index: int, call: ToolCall) -> None:
-            # A file name can hold lone surrogates, and the tool has run, so it is too late to refuse.
-            results[index] = (await self._result(call)).encode(errors="replace").decode()
+            run = partial(self._result, call)
+            if ledger and (function := self.functions.get(call.name)):
+                results[index] = await ledger.run_once(call, run, function.tool.idempotent)
+            else:
+                results[index] = await run()
 
         await run_together(partial(run_one, index, call) for index, call in enumerate(calls))
         await checkpoint()
         if unanswered := [call.name for index, call in enumerate(calls) if index not in results]:
             raise RuntimeError(f"the tool {unanswered[0]!r} let a cancellation of its own escape")
-        return [
-            Message("tool", results[index], name=call.name, tool_call_id=call.id)
-            for index, call in enumerate(calls)
-        ]
+        return [result_of(call, results[index]) for index, call in enumerate(calls)]
 
     async def _result(self, call: ToolCall) -> str:
-        if call.name not in self._functions:
-            return f"Error: there is no tool called {call.name!r}; use one of {', '.join(self._functions)}"
         try:
-            return await self._functions[call.name].call(call.arguments)
+            if call.name not in self.functions:
+                names = ", ".join(tool["function"]["name"] for tool in self.schemas)
+                raise ToolError(f"there is no tool called {call.name!r}; use one of {names}")
+            text = await self.functions[call.name].call(call.arguments)
         except ToolError as error:
-            return f"Error: {error}"
+            text = f"Error: {error}"
+        # A file name can hold lone surrogates, and the tool has run, so it is too late to refuse.
+        return text.encode(errors="replace").decode()
 
 
-def parse_tools(tools: Iterable[Tool]) -> Toolbox:
+def result_of(call: ToolCall, text: str) -> Message:
+    return Message("tool", text, name=call.name, tool_call_id=call.id)
+
+
+def parse_tools(tools: Iterable[AnyTool] | Toolbox) -> Toolbox:
+    if isinstance(tools, Toolbox):
+        return tools
     if isinstance(tools, str | bytes | Mapping) or not isinstance(tools, Iterable):
         raise TypeError(f"tools must be a list of functions or of schemas, not {type(tools).__name__}")
     given = list(islice(tools, MAX_TOOLS + 1))
     if len(given) > MAX_TOOLS:
         raise ValueError(f"there are more tools than the limit of {MAX_TOOLS}")
     check_size(given)
-    functions = [Function(tool) for tool in given if callable(tool)]
-    described = [_from_dict(f"tool {index}", tool) for index, tool in enumerate(given) if not callable(tool)]
-    if functions and described:
-        raise TypeError(
-            "tools must be all functions, which are run, or all schemas, whose calls are returned"
-        )
+    functions, descriptions = [], []
+    for index, tool in enumerate(given):
+        if isinstance(tool, Tool) or callable(tool):
+            functions.append(Function(tool if isinstance(tool, Tool) else Tool(tool)))
+            descriptions.append(functions[-1].description)
+        else:
+            descriptions.append(_from_dict(f"tool {index}", tool))
 
-    descriptions = described or [function.description for function in functions]
     for name, count in Counter(description["name"] for description in descriptions).items():
         if not _NAME.fullmatch(name):
             raise ValueError(

@@ -17,10 +17,9 @@ from llama_actors.cli.terminal import aside, complain, progress_bars, utf8_input
 from llama_actors.messages import MOST_CHARACTERS
 from llama_actors.replies import Event
 from llama_actors.sessions.options import TurnOptions, checked_name
-from llama_actors.sessions.transcript import import_json
 
 
-def _open_for_one(source: str, context: Context, store: Path | None = None) -> blocking.Model:
+def _open_for_one(source: str, context: Context, store: str | None = None) -> blocking.Model:
     """With one slot, all of the memory for context goes to the one conversation."""
     with progress_bars() as report:
         given = options.flags_among(context, ModelOptions) | {"slots": 1, "progress": report, "store": store}
@@ -177,7 +176,7 @@ def _typed(earlier: list[str]) -> Iterator[str]:
 
 
 def _obey(session: blocking.Session, command: str) -> None:
-    turns = len(import_json(session.export())[1].turns)
+    turns = len(session.turns)
     match command:
         case "/undo" | "/clear" if not turns:
             aside("(there is nothing to erase)")

@@ -28,6 +28,7 @@ from llama_actors.llama.hardware import (
 from llama_actors.llama.rpc import dotted, protocol_version
 from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.llama.weights import load_vocabulary, why_it_cannot_generate
+from llama_actors.sessions.store.address import parse_address
 from llama_actors.sources import cache_root, resolve
 from llama_actors.sources.cache import stale_conversions
 from llama_actors.sources.files import part_names
@@ -148,8 +149,11 @@ def doctor(store: options.Store = options.DEFAULT_STORE) -> None:
         "downloads": Path(HF_HUB_CACHE),
         "converted models": cache_root() / "models",
         "snapshots": cache_root() / "snapshots",
-        "sessions": store.expanduser(),
     }
+    if isinstance(address := parse_address(store), str):
+        places["sessions"] = Path(address)
+    else:
+        rows.append(("sessions", "in PostgreSQL"))
     write_table(rows + [(name, f"{path} ({_size_and_access(path)})") for name, path in places.items()])
 
 

@@ -1,18 +1,19 @@
 """The arguments that several commands take."""
 
-from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import platformdirs
 from typer import Argument, Context, Option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DEFAULT_STORE = platformdirs.user_data_path("llama_actors") / "sessions.db"
+DEFAULT_STORE = str(platformdirs.user_data_path("llama_actors") / "sessions.db")
 
 Source: TypeAlias = Annotated[
     str, Argument(help="A GGUF file, a checkpoint folder, org/repo or org/repo:Q4_K_M.")
 ]
-Store: TypeAlias = Annotated[Path, Option(envvar="LLAMA_ACTORS_STORE", help="The file that keeps sessions.")]
+Store: TypeAlias = Annotated[
+    str, Option(envvar="LLAMA_ACTORS_STORE", help="The file that keeps sessions, or a postgresql:// URL.")
+]
 System: TypeAlias = Annotated[str | None, Option(help="A system prompt.")]
 MaxTokens: TypeAlias = Annotated[int | None, Option(min=1, help="The longest reply.")]
 Temperature: TypeAlias = Annotated[float | None, Option(min=0, help="0 always takes the likeliest token.")]

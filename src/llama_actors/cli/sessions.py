@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, TypeAlias, TypeVar
 
 import anyio
-from typer import Argument, Option, Typer
+from typer import Argument, FileBinaryRead, Option, Typer
 
 from llama_actors import Message
 from llama_actors.cli import options
@@ -15,7 +15,8 @@ from llama_actors.cli.terminal import write, write_table
 from llama_actors.engine.cache.disk import erase_snapshots
 from llama_actors.sessions.options import checked_name
 from llama_actors.sessions.store import Store, open_store
-from llama_actors.sessions.transcript import Transcript, export_json
+from llama_actors.sessions.store.address import PostgresUrl, parse_address
+from llama_actors.sessions.transcript import Transcript, export_json, import_json
 from llama_actors.sources import cache_root
 
 _PREVIEW_CHARACTERS = 50
@@ -23,7 +24,7 @@ _PREVIEW_CHARACTERS = 50
 Result = TypeVar("Result")
 Name: TypeAlias = Annotated[str, Argument(help="The session's name.")]
 
-app = Typer(help="List, show, export and delete stored conversations.")
+app = Typer(help="List, show, export, import and delete stored conversations.")
 
 
 @app.command("list")
@@ -34,7 +35,7 @@ def list_(store: options.Store = options.DEFAULT_STORE) -> None:
         rows: list[tuple[object, ...]] = []
         for name in await opened.names():
             if transcript := await opened.load(name):
-                opening = transcript.turns[0][0].content if transcript.turns else ""
+                opening = transcript.turns[0].messages[0].content if transcript.turns else ""
                 rows.append((name, len(transcript.turns), opening[:_PREVIEW_CHARACTERS]))
         return rows
 
@@ -52,6 +53,23 @@ def show(name: Name, store: options.Store = options.DEFAULT_STORE) -> None:
 def export(name: Name, store: options.Store = options.DEFAULT_STORE) -> None:
     """Print a conversation as JSON, which Model.import_session reads."""
     write(export_json(name, _load(store, name)) + "\n")
+
+
+@app.command("import")
+def import_(
+    file: Annotated[
+        FileBinaryRead, Argument(help="An export, or a JSON list of messages. - is standard input.")
+    ],
+    name: Annotated[str | None, Option(help="The new session's name. The default is the export's.")] = None,
+    store: options.Store = options.DEFAULT_STORE,
+) -> None:
+    """Store a conversation from JSON, as a new session."""
+    own_name, transcript = import_json(file.read())
+    if (given := own_name if name is None else name) is None:
+        raise ValueError("the exported session has no name; give one with --name")
+    chosen = checked_name(given)
+    if not _use(store, lambda opened: opened.create(chosen, transcript), create=True):
+        raise ValueError(f"there is already a session called {chosen!r}; give another with --name")
 
 
 @app.command()
@@ -80,20 +98,27 @@ def write_messages(messages: Iterable[Message]) -> None:
         write("\n".join([f"{message.role}:", *lines, ""]))
 
 
-def _load(store: Path, name: str) -> Transcript:
-    if (transcript := _use(store, lambda opened: opened.load(checked_name(name)))) is None:
-        raise ValueError(f"there is no session called {name!r} in {store}; see llama-actors sessions list")
-    return transcript
+def _load(store: str, name: str) -> Transcript:
+    async def load(opened: Store) -> Transcript:
+        if (transcript := await opened.load(checked_name(name))) is None:
+            where = opened.database.name if isinstance(parse_address(store), PostgresUrl) else store
+            raise ValueError(
+                f"there is no session called {name!r} in {where}; see llama-actors sessions list"
+            )
+        return transcript
+
+    return _use(store, load)
 
 
-def _use(store: Path, work: Callable[[Store], Awaitable[Result]]) -> Result:
+def _use(store: str, work: Callable[[Store], Awaitable[Result]], *, create: bool = False) -> Result:
     """Opening a store creates it, so an empty one in memory stands in for a default that is not there yet."""
-    path = store.expanduser()
-    if not path.exists() and store != options.DEFAULT_STORE:
+    address = parse_address(store)
+    is_missing = not (create or isinstance(address, PostgresUrl) or Path(address).exists())
+    if is_missing and store != options.DEFAULT_STORE:
         raise ValueError(f"there is no store at {store}")
 
     async def opening() -> Result:
-        async with open_store(str(path) if path.exists() else None) as opened:
+        async with open_store(None if is_missing else address) as opened:
             return await work(opened)
 
     return anyio.run(opening)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any, TypeAlias
 
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -12,7 +13,8 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.prompts import Expectation, Prompt, Prompts, Shaping
 from llama_actors.engine.protocol import SHARED, Output, Sample, Sampling, Submit
-from llama_actors.errors import ContextOverflow, InvalidOutput
+from llama_actors.errors import ActorStopped, ContextOverflow, InvalidOutput
+from llama_actors.generation.journal import Decoded, Recovered, RoundEnded, ToolsRan, with_results
 from llama_actors.generation.options import Options, parse_options
 from llama_actors.generation.request import Request, RequestGroup
 from llama_actors.generation.router import Router, Ticket, log
@@ -32,8 +34,12 @@ class Responder:
     prompts: Prompts
     defaults: Sampling
 
-    def parse(self, options: Mapping[str, Any]) -> Options:
+    def check_open(self) -> None:
         self.router.check_usable()
+        if not self.requests.takes_work:
+            raise ActorStopped("the model is draining, and takes no new work")
+
+    def parse(self, options: Mapping[str, Any]) -> Options:
         return parse_options(options, self.defaults, self.prompts.tokenizer.size)
 
     async def answer(
@@ -43,33 +49,47 @@ class Responder:
         make_prompt: MakePrompt,
         engine: int = SHARED,
         session: str | None = None,
+        recovered: Recovered | None = None,
     ) -> None:
-        """Add rounds to `request.rounds` until one needs no tool run. No slot is held between them."""
+        """Add rounds to `request.rounds` until one needs no tool run. No slot is held between them.
+
+        What is `recovered` from an earlier attempt is passed over.
+        """
         shaping, added = options.shaping, list[Message]()
+        request.rounds += recovered.rounds if recovered else ()
         if engine == SHARED:
             request.join_queue()
         in_stops = await self.prompts.control_tokens_in(options.stop)
-        while True:
+        for number in count():
             prompt = await make_prompt(added, shaping)
             expectation = await self.prompts.expect(prompt, shaping)
             if in_stops:  # A stop string can match only text that is written out.
                 expectation = replace(expectation, markers=expectation.markers + in_stops)
-            round_ = Round(request, prompt, expectation, options, self.prompts)
-            reply = await self._decode(request, round_, Ticket(engine, session))
+            if number == len(request.rounds):
+                round_ = Round(request, prompt, expectation, options, self.prompts)
+                if recovered and number == len(recovered.rounds):
+                    round_.restore(recovered)
+                await self._decode(request, round_, Ticket(engine, session))
+            reply, toolbox = request.rounds[number], shaping.toolbox
 
-            if not (reply.tool_calls and shaping.toolbox and shaping.toolbox.runs):
+            if not (reply.tool_calls and toolbox):
                 if not reply.tool_calls and (expectation.constraint or shaping.forces_call):
                     value = await self._value(reply, expectation, shaping, options)
                     request.rounds[-1] = replace(reply, value=value)
                 return
 
-            with request.out_of_queue():
-                results = await request.run_when_awaited(partial(shaping.toolbox.run, reply.tool_calls))
-            request.rounds[-1] = replace(reply, messages=(*reply.messages, *results))
-            added += request.rounds[-1].messages
+            if calls := [call for call in reply.pending_calls if toolbox.runs_at_once(call)]:
+                ledger = request.recorder.ledger if request.recorder else None
+                with request.out_of_queue():
+                    results = await request.run_when_awaited(partial(toolbox.run, calls, ledger))
+                request.record(ToolsRan(results))
+                reply = request.rounds[-1] = with_results(reply, results)
+            if reply.pending_calls:
+                return
+            added += reply.messages
             shaping = shaping.after_tools()
 
-    async def _decode(self, request: Request, round_: "Round", ticket: Ticket) -> Reply:
+    async def _decode(self, request: Request, round_: "Round", ticket: Ticket) -> None:
         """Generate one round, across crashes and moves. However it ends, it joins `request.rounds`."""
         await checkpoint_if_cancelled()
         number, session = ticket.number, ticket.session
@@ -81,14 +101,16 @@ class Responder:
                 async for output in ticket:  # It stops early if the replica is lost, or the ticket is moved.
                     round_.take(output)
         finally:
+            if not (round_.ending or request.cancelled):
+                request.recorder = None  # Ending here flushes text that whoever carries on will hold back.
             await self.router.withdraw(ticket)
             request.rounds.append(reply := round_.finish(ticket))
+            request.record(RoundEnded(reply))
             failure = ticket.error or self.router.stopped
             outcome = type(failure).__name__ if failure else reply.finish_reason
             result = "cancelled" if request.cancelled else outcome
             log.info("request ended", request=number, session=session, result=result, **asdict(reply.usage))
         await checkpoint_if_cancelled()
-        return reply
 
     async def _value(self, reply: Reply, expectation: Expectation, shaping: Shaping, options: Options) -> Any:
         """What a constrained answer stands for."""
@@ -147,16 +169,20 @@ class Round:
         )
 
     def take(self, output: Output) -> None:
-        self._tokens += [sample[0] for sample in output.samples]
         self._drafted += output.drafted
         self._accepted += output.accepted
-        if self._options.sampling.logprobs is not None:
-            self._logprobs += map(self._logprob, output.samples)
-        if output.text:
-            parser = self._expectation.parser
-            self._emit(parser.feed(output.text) if parser else [Text(output.text)])
-        if output.ending in ("stop", "length", "cancelled"):
-            self.ending = output.ending
+        ending = output.ending if output.ending in ("stop", "length", "cancelled") else None
+        self._request.record(decoded := Decoded(output.samples, output.text, ending))
+        self._emit(self._read(decoded))
+
+    def restore(self, recovered: Recovered) -> None:
+        """The parser reads the text again, but the events stay those that readers have had."""
+        for decoded in recovered.decoded:
+            self._read(decoded)
+        self._parts = recovered.parts.copy()
+        self._logprobs_streamed = sum(len(part.logprobs) for part in self._parts if isinstance(part, Text))
+        if not self.ending and len(self._tokens) >= self._max_tokens:  # There is less room than there was.
+            self.ending = "length"
 
     def finish(self, ticket: Ticket) -> Reply:
         for output in ticket.outputs:  # What the engine wrote before a cancel reached it.
@@ -175,7 +201,7 @@ class Round:
             finish_reason="tool_calls" if calls and self.ending == "stop" else self.ending or "error",
             usage=Usage(
                 prompt_tokens=len(self.prompt.tokens),
-                cached_tokens=ticket.cached_tokens,
+                cached_tokens=min(ticket.cached_tokens, len(self.prompt.tokens)),
                 completion_tokens=len(self._tokens),
                 drafted_tokens=self._drafted,
                 accepted_tokens=self._accepted,
@@ -187,6 +213,15 @@ class Round:
             ),
             logprobs=tuple(self._logprobs),
         )
+
+    def _read(self, decoded: Decoded) -> Sequence[Part]:
+        self._tokens += [sample[0] for sample in decoded.samples]
+        if self._options.sampling.logprobs is not None:
+            self._logprobs += map(self._logprob, decoded.samples)
+        self.ending = decoded.ending or self.ending
+        if not decoded.text:
+            return ()
+        return parser.feed(decoded.text) if (parser := self._expectation.parser) else [Text(decoded.text)]
 
     def _emit(self, parts: Sequence[Part]) -> None:
         for part in parts:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from llama_actors.chat.prompts import Shaping
-from llama_actors.chat.tools import Tool, parse_tools
+from llama_actors.chat.tools import AnyTool, parse_tools
 from llama_actors.constraints.constraint import ConstraintOptions
 from llama_actors.engine.protocol import Sampling
 from llama_actors.messages import check_size
@@ -66,8 +66,8 @@ class RequestOptions(TypedDict, total=False):
     """GBNF or Lark."""
     choices: Sequence[str] | None
 
-    tools: Iterable[Tool] | None
-    """Functions, which are run, or OpenAI-style schemas, whose calls are returned."""
+    tools: Iterable[AnyTool] | None
+    """Functions and `Tool`s, which are run, and OpenAI-style schemas, whose calls are returned."""
     tool_choice: str | None
     """`"auto"`, `"none"`, `"required"` or a tool's name. The last two bind only the first round."""
     max_tool_rounds: Annotated[int, Meta(ge=1)] | None

@@ -6,6 +6,7 @@ Nothing of the application's can reach the request's own task, so the shields th
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -15,6 +16,7 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from llama_actors.actors.tasks import Signal, callback_scheduler
 from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, Overloaded, afresh, caused_by
+from llama_actors.generation.journal import Emitted, Record, Recorder
 from llama_actors.generation.router import Ticket
 from llama_actors.replies import Done, Event, Part, Reply, Timings, Usage
 
@@ -23,6 +25,9 @@ Handler: TypeAlias = Callable[["Request"], Awaitable[Result]]
 """A request's whole life. It enters `request.cancellable()` once, around the part that may be cut short."""
 
 _EVENTS_PER_YIELD = 32
+
+enclosing_requests: ContextVar[tuple["Request", ...]] = ContextVar("llama_actors.requests", default=())
+"""The requests whose tools or overflow policies the running code is part of."""
 
 
 @dataclass(eq=False)
@@ -37,6 +42,26 @@ class RequestGroup:
     live: set["Request"] = field(default_factory=set)
     queue: set["Request"] = field(default_factory=set)
     """Those that hold a slot or wait for one, or whose prompt is being made."""
+    is_draining: bool = False
+    one_ended: Signal = field(default_factory=Signal)
+
+    @property
+    def takes_work(self) -> bool:
+        """A request that is under way may need more of the model to finish, for its tools."""
+        return not (self.is_draining and self.live.isdisjoint(enclosing_requests.get()))
+
+    async def drain(self, seconds: float) -> None:
+        self.is_draining = True
+        with anyio.move_on_after(seconds):
+            while self.live:
+                await self.one_ended.wait()
+        while self.live:
+            self.interrupt(ActorStopped("the model was drained before this request could finish"))
+            await self.one_ended.wait()
+
+    def interrupt(self, reason: ActorStopped) -> None:
+        for request in self.live:
+            request.interrupt(reason)
 
     async def run(self, handler: Handler[Result]) -> Result:
         await checkpoint_if_cancelled()
@@ -50,6 +75,7 @@ class Request:
     def __init__(self, group: RequestGroup, handler: Handler[Any], reader: "Reader | None" = None) -> None:
         group.check_usable()
         self.reader = reader
+        self.recorder: Recorder | None = None
         self.rounds: list[Reply] = []
         self.ticket: Ticket | None = None
         """The latest round's, once the request has been accepted."""
@@ -57,13 +83,14 @@ class Request:
         self.changed = Signal()
         self._group = group
         self._scope: anyio.CancelScope | None = anyio.CancelScope()
-        self._interruption: ActorStopped | None = None
+        self._interruption: LlamaError | None = None
         self._outcome: Any = None
         group.live.add(self)
         # The task gets a copy of the caller's context variables, for its tools and its log lines.
         group.tasks.start_soon(self._run, handler, name="llama_actors request")
 
     async def _run(self, handler: Handler[Any]) -> None:
+        enclosing_requests.set((*enclosing_requests.get(), self))
         try:
             self._outcome = await handler(self)
         except anyio.get_cancelled_exc_class() as error:
@@ -73,7 +100,7 @@ class Request:
             )
         except BaseException as error:
             if isinstance(error, LlamaError) and error.reply is None and self.rounds:
-                error.reply = _joined(self.rounds)
+                error.reply = joined(self.rounds)
             self._outcome = error
             is_awaited = self.reader.is_waiting if self.reader else not self.cancelled
             if not (isinstance(error, Exception) or is_awaited):
@@ -81,6 +108,7 @@ class Request:
         finally:
             self.ended = True
             self._group.live.remove(self)
+            self._group.one_ended.notify()
             self.changed.notify()
 
     # The task's side.
@@ -130,6 +158,12 @@ class Request:
         if self.reader:
             self.reader.events.append(part)
             self.changed.notify()
+        elif self.recorder:
+            self.recorder.record(Emitted.of(part))
+
+    def record(self, record: Record) -> None:
+        if self.recorder:
+            self.recorder.record(record)
 
     async def run_when_awaited(self, tools: Callable[[], Awaitable[Result]]) -> Result:
         """A stream's tools start only once its reader has had every event so far, and asks for the next."""
@@ -145,7 +179,7 @@ class Request:
 
     def reply(self) -> Reply:
         """The rounds so far, as one reply."""
-        reply = _joined(self.rounds) if self.rounds else Reply(finish_reason="cancelled")
+        reply = joined(self.rounds) if self.rounds else Reply(finish_reason="cancelled")
         return replace(reply, finish_reason="cancelled", value=None) if self.cancelled else reply
 
     # The caller's side.
@@ -165,7 +199,7 @@ class Request:
             self._group.queue.discard(self)
             self._group.call_soon(self.cancel)
 
-    def interrupt(self, reason: ActorStopped) -> None:
+    def interrupt(self, reason: LlamaError) -> None:
         """Like `cancel`, but the request fails."""
         if self._scope and not self._scope.cancel_called:
             self._interruption = afresh(reason)
@@ -313,7 +347,7 @@ async def _acceptance(request: Request) -> None:
         await request.result()
 
 
-def _joined(rounds: Sequence[Reply]) -> Reply:
+def joined(rounds: Sequence[Reply]) -> Reply:
     if len(rounds) == 1:
         return rounds[0]
     return replace(

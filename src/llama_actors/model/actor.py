@@ -1,6 +1,8 @@
 """The model's actor, and the two ways to start it."""
 
 import dataclasses
+import hashlib
+import math
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -25,6 +27,8 @@ from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.llama.weights import pin_files, why_it_cannot_generate
 from llama_actors.model.model import Model, ModelInfo
 from llama_actors.model.options import ModelOptions, ModelSettings, parse_model_options
+from llama_actors.sessions.actor import Home
+from llama_actors.sessions.journal import Journals
 from llama_actors.sessions.session import Sessions
 from llama_actors.sessions.store import open_store
 from llama_actors.sources import check_gguf
@@ -81,18 +85,20 @@ class ModelActor(HostingActor[Model, ModelReplica]):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         async with (
-            open_store(self._settings.store) as self._store,
+            open_store(self._settings.store, self._settings.lease_seconds) as self._store,
             open_supervisor() as self._session_supervisor,
         ):
             self.files = await find_files(self.hosting, self.show)
             await in_thread(self._check_files)
             self._prompts = Prompts(self.files.tokenizer, self._chat_template())
             await self._prompts.warm_up()  # Not in the background, whose locks a fork would inherit held.
-            async with open_bare_task_group() as self._tasks:
-                yield
+            async with open_bare_task_group() as self._chores:
+                async with open_bare_task_group() as self._tasks:
+                    yield
+                self._chores.cancel_scope.cancel()
             # A host that was closing when it should have forgotten a session may have saved it instead.
             for session in {session for replica in self._router.replicas for session in replica.to_forget}:
-                await self._sessions.erase_snapshots(session)
+                await self._sessions.home.erase_snapshots(session)
 
     def host_spec(self) -> ModelHostSpec:
         return ModelHostSpec(self.files.weights)
@@ -126,8 +132,8 @@ class ModelActor(HostingActor[Model, ModelReplica]):
 
     def closed(self, reason: ActorStopped) -> None:
         if self.has_opened:
-            for request in self._requests.live:
-                request.interrupt(reason)
+            self._requests.interrupt(reason)
+            self._sessions.home.journals.stop(reason)
         super().closed(reason)
 
     def _chat_template(self) -> str | None:
@@ -145,6 +151,30 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             check_gguf(os.fsdecode(adapter))
         self._context = pin_files(self._settings.context)
 
+    def _open_home(self, responder: Responder) -> Home:
+        files, settings = self.files, self._settings
+        journals = Journals(
+            self._store, keep_seconds=settings.journal_seconds, lease_seconds=settings.lease_seconds
+        )
+        # Another quantization of a model has the same key.
+        model = repr(
+            (files.architecture, files.tokenizer.size, files.tokenizer.control_ids, self._prompts.source)
+        )
+        home = Home(
+            responder,
+            self._store,
+            journals,
+            self._session_supervisor,
+            files.weights.cache_dir,
+            model_key=hashlib.sha256(model.encode()).hexdigest()[:16],
+            lease_seconds=settings.lease_seconds,
+            idle_seconds=settings.session_idle_seconds if settings.store else math.inf,
+        )
+        chores = journals.keep_writing, journals.keep_following, journals.keep_pruning
+        for chore in (*chores, home.keep_renewing, home.keep_putting_to_sleep):
+            self._chores.start_soon(chore)
+        return home
+
     def _make_handle(self, limits: Limits) -> None:
         # Requests in flight count on these sizes, so no other replica or restart may choose its own.
         self._context = replace(
@@ -157,14 +187,7 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             self._tasks, self._router.check_usable, limits.slots * replicas, settings.max_queue
         )
         responder = Responder(self._requests, self._router, self._prompts, sampling_defaults(files.metadata))
-        self._sessions = Sessions(
-            responder,
-            self._store,
-            self._session_supervisor,
-            self._context,
-            files.weights.cache_dir,
-            settings.max_dedicated_sessions,
-        )
+        self._sessions = Sessions(self._open_home(responder), self._context, settings.max_dedicated_sessions)
         info = ModelInfo(
             name=files.name,
             path=files.path,

@@ -4,7 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Annotated, Any, Literal, Unpack
+
+from msgspec import Meta
 
 from llama_actors.actors import ChildStatus
 from llama_actors.actors.tasks import in_thread
@@ -16,10 +18,11 @@ from llama_actors.generation.request import Handler, Request, Stream
 from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.messages import Conversation, Message, request_messages
 from llama_actors.replies import Reply, Value
-from llama_actors.sessions.options import SessionOptions, SessionSettings, checked_name
+from llama_actors.sessions.options import SessionOptions, SessionSettings, checked_name, parse_page
 from llama_actors.sessions.session import Session, Sessions
+from llama_actors.sessions.store import SessionInfo
 from llama_actors.sessions.transcript import import_json
-from llama_actors.validation import checked_text
+from llama_actors.validation import checked_text, converted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -152,7 +155,8 @@ class Model:
     async def session(self, name: str, **options: Unpack[SessionOptions]) -> Session:
         """Open the conversation of this name: the one that is open, a stored one, or else a new one.
 
-        The options that are given replace those that it has. A refusal changes nothing.
+        It shows what any worker has stored so far. The options that are given replace those that it has. A
+        refusal changes nothing.
 
         Raises:
             ValueError: It has another history than `messages`, or is open with other `dedicated` options.
@@ -168,12 +172,29 @@ class Model:
     async def has_session(self, name: str) -> bool:
         """Whether there is a session of this name, open or stored. It creates nothing."""
         self._responder.router.check_usable()
-        return await self._sessions.store.has(checked_name(name))
+        return await self._sessions.home.store.has(checked_name(name))
 
     async def list_sessions(self) -> list[str]:
         """The names of all sessions, open or not, oldest first."""
         self._responder.router.check_usable()
-        return await self._sessions.store.names()
+        return await self._sessions.home.store.names()
+
+    async def find_sessions(
+        self, prefix: str = "", *, limit: int = 100, after: SessionInfo | str | None = None
+    ) -> list[SessionInfo]:
+        """A page of the sessions whose names begin with `prefix`. The last to have changed comes first.
+
+        Args:
+            limit: The most that a page holds, up to 10,000.
+            after: The last session of the page before, or its `cursor`.
+
+        Example:
+            page = await model.find_sessions(prefix="alice/", limit=20)
+            more = await model.find_sessions(prefix="alice/", limit=20, after=page[-1])
+        """
+        self._responder.router.check_usable()
+        cursor = after.cursor if isinstance(after, SessionInfo) else after
+        return await self._sessions.home.store.find(*parse_page(prefix, limit, cursor))
 
     async def delete_session(self, name: str) -> bool:
         """Erase a session and its cached state, after any turns already sent. Return whether it existed."""
@@ -189,6 +210,17 @@ class Model:
         if (name := own_name if name is None else name) is None:
             raise ValueError("the exported session has no name; give one with name=...")
         return await self._sessions.create(name, transcript, SessionSettings())
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new requests for good, and give those under way so long to finish. Call it before a deploy.
+
+        The rest then fail with `ActorStopped`. Started turns among them stay in the store, and their leases
+        are released, so another worker can carry them on at once.
+
+        Example:
+            await model.drain(20)
+        """
+        await self._responder.requests.drain(converted("seconds", seconds, Annotated[float, Meta(ge=0)]))
 
     def stats(self) -> Stats:
         """A snapshot of the model's load, caches and token counters."""
@@ -219,8 +251,12 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.info.name!r}>"
 
+    def _parse(self, given: Mapping[str, Any]) -> Options:
+        self._responder.check_open()
+        return self._responder.parse(given)
+
     def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Handler[Reply]:
-        messages, options = request_messages(prompt), self._responder.parse(given)
+        messages, options = request_messages(prompt), self._parse(given)
 
         def make_prompt(added: list[Message], shaping: Shaping) -> Awaitable[Prompt]:
             if added and options.shaping.continue_final_message:  # The first round finished the last message.
@@ -232,7 +268,7 @@ class Model:
         return partial(self._answer, options, make_prompt)
 
     def _raw(self, prompt: str | Sequence[int], given: Mapping[str, Any]) -> Handler[Reply]:
-        options, size = self._responder.parse(given), self.info.vocabulary_size
+        options, size = self._parse(given), self.info.vocabulary_size
         if options.shaping.needs_template:
             raise ValueError(
                 "tools, thinking, template_variables and continue_final_message need the chat template; "

@@ -1,6 +1,5 @@
 """The options of a model."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias
@@ -17,6 +16,8 @@ from llama_actors.hosting.options import (
     parse_hosting,
     pick,
 )
+from llama_actors.sessions.store import DEFAULT_LEASE_SECONDS
+from llama_actors.sessions.store.address import Address, parse_address
 from llama_actors.sources import cache_root
 from llama_actors.validation import StrPath, absolute, checked, converted
 
@@ -80,6 +81,9 @@ class ModelOptions(HostingOptions, total=False):
     ram_cache_bytes: _Count | None
     disk_cache_bytes: _Count | None
     max_dedicated_sessions: _Count | None
+    lease_seconds: Annotated[float, Meta(ge=0.5, le=86_400)] | None
+    journal_seconds: Annotated[float, Meta(ge=0.1, le=1e10)] | None
+    session_idle_seconds: Annotated[float, Meta(ge=0.01)] | None
 
 
 class ModelSettings(Struct, frozen=True, kw_only=True):
@@ -89,8 +93,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     context: ContextSettings
     chat_template: str | None = None
     max_queue: int | None = None
-    store: str | None = None
+    store: Address | None = None
     max_dedicated_sessions: int = 8
+    lease_seconds: float = DEFAULT_LEASE_SECONDS
+    journal_seconds: float = 24 * 3600
+    session_idle_seconds: float = 60
 
 
 def parse_model_options(source: object, given: Mapping[str, Any]) -> ModelSettings:
@@ -106,7 +113,7 @@ def parse_model_options(source: object, given: Mapping[str, Any]) -> ModelSettin
     if isinstance(kv_type := options.get("kv_type"), str):
         options["kv_type"] = kv_type, kv_type
     if "store" in options:
-        options["store"] = os.fsdecode(absolute(options["store"]))
+        options["store"] = parse_address(options["store"])
         options["cache_dir_is_default"] = "cache_dir" not in options
         options.setdefault("cache_dir", cache_root() / "snapshots")
     if "cache_dir" in options:

@@ -1,5 +1,6 @@
 """The options of a session, and of one of its turns."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
@@ -10,14 +11,14 @@ from llama_actors.errors import ContextOverflow
 from llama_actors.generation.options import RequestOptions, checked_scope
 from llama_actors.hosting.options import Adapters, parse_adapters
 from llama_actors.messages import Conversation, Message, as_messages
-from llama_actors.sessions.transcript import Transcript
-from llama_actors.validation import checked, checked_text
+from llama_actors.sessions.transcript import LONGEST_NAME, Transcript, encoded_metadata
+from llama_actors.validation import checked, checked_text, converted
 
 OnCancel: TypeAlias = Literal["discard", "keep"]
 OverflowPolicy: TypeAlias = Callable[[list[Message], ContextOverflow], Conversation | Awaitable[Conversation]]
 """Takes all the messages that did not fit, the new one included, and returns those to use instead."""
 
-_LONGEST_NAME = 1024
+_LARGEST_PAGE = 10_000
 
 
 class SessionOptions(TypedDict, total=False):
@@ -27,6 +28,8 @@ class SessionOptions(TypedDict, total=False):
     """Replaces the stored system prompt. Leave it out to keep that."""
     messages: Iterable[Message | Mapping[str, Any]] | None
     """The history to start from."""
+    metadata: Mapping[str, Any] | None
+    """Replaces the stored metadata, which is any JSON object. The model never sees it."""
     on_overflow: Literal["trim", "raise"] | OverflowPolicy | None
     on_cancel: OnCancel | None
     cache_scope: str | None
@@ -58,9 +61,19 @@ class SessionSettings(Struct, frozen=True, kw_only=True):
         return replace(self, **changes)
 
 
-def parse_session_options(given: Mapping[str, Any]) -> tuple[Transcript, str | None, dict[str, Any]]:
-    """Return the history to start from, the system prompt if one is given, and the settings to change."""
-    options = checked(given, SessionOptions, unchecked={"messages", "on_overflow", "adapters"})
+class Opening(Struct, frozen=True):
+    """`SessionOptions`, checked."""
+
+    seed: Transcript
+    """What a new session begins as."""
+    system: str | None
+    metadata: str | None
+    changes: dict[str, Any]
+    """To its settings."""
+
+
+def parse_session_options(given: Mapping[str, Any]) -> Opening:
+    options = checked(given, SessionOptions, unchecked={"messages", "metadata", "on_overflow", "adapters"})
     if not callable(policy := options.get("on_overflow", "trim")) and policy not in ("trim", "raise"):
         raise ValueError(f"on_overflow must be 'trim', 'raise' or a function, not {policy!r}")
     if not options.get("dedicated") and ("threads" in options or "adapters" in options):
@@ -69,16 +82,28 @@ def parse_session_options(given: Mapping[str, Any]) -> tuple[Transcript, str | N
     if "adapters" in options:
         options["adapters"] = parse_adapters(options["adapters"])
     seed = Transcript.of(as_messages(options.pop("messages", ())))
+    metadata = encoded_metadata(options.pop("metadata")) if "metadata" in options else None
+    seed.metadata = metadata or seed.metadata
     if (system := options.pop("system", None)) is None:
-        return seed, seed.system or None, options
+        return Opening(seed, seed.system or None, metadata, options)
     if seed.system not in ("", checked_text("system", system)):
         raise ValueError("there are two system prompts: one in system, and another in messages")
     seed.system = system
-    return seed, system, options
+    return Opening(seed, system, metadata, options)
+
+
+def parse_page(prefix: object, limit: object, cursor: object) -> tuple[str, int, tuple[int, int] | None]:
+    count = converted("limit", limit, Annotated[int, Meta(ge=1, le=_LARGEST_PAGE)])
+    text = "" if prefix == "" else checked_name(prefix)
+    if cursor is None:
+        return text, count, None
+    if not (found := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", checked_text("after", cursor))):
+        raise ValueError("after must be a SessionInfo from an earlier page, or its cursor")
+    return text, count, (int(found[1]), int(found[2]))
 
 
 def checked_name(name: object) -> str:
     text = checked_text("a session's name", name)
-    if not 1 <= len(text) <= _LONGEST_NAME:
-        raise ValueError(f"a session's name must have 1 to {_LONGEST_NAME} characters, not {len(text)}")
+    if not 1 <= len(text) <= LONGEST_NAME:
+        raise ValueError(f"a session's name must have 1 to {LONGEST_NAME} characters, not {len(text)}")
     return text

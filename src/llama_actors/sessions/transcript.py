@@ -2,13 +2,15 @@
 
 import json
 import math
+import secrets
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
+from datetime import UTC, datetime
 from itertools import accumulate, chain, pairwise
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
@@ -19,31 +21,81 @@ from llama_actors.messages import (
     Conversation,
     Message,
     RequestTooLarge,
+    ToolCall,
     as_dict,
     as_messages,
     size_of,
+    unanswered_calls,
 )
-from llama_actors.validation import converted
+from llama_actors.replies import FinishReason
+from llama_actors.validation import checked_text, converted
 
-Turn: TypeAlias = tuple[Message, ...]
-"""What the caller sent and all that answered it, which are stored together or not at all."""
-
+LONGEST_NAME = 1024
+LONGEST_TURN_ID = 256
+_LARGEST_METADATA = 1 << 16
 _EXPORT_VERSION = 1
+
+
+def new_turn_id() -> str:
+    return secrets.token_hex(8)
+
+
+@dataclass(frozen=True, slots=True)
+class TurnInfo:
+    """A turn of a history: what the caller sent and all that answered it, which are stored together."""
+
+    messages: tuple[Message, ...]
+    _: KW_ONLY
+    id: str = field(default_factory=new_turn_id)
+    """The one given to `Session.start`, or else a random one. No two in a session are the same."""
+    created: datetime = field(default_factory=lambda: datetime.now(UTC))
+    """When it was stored, in UTC."""
+    finish_reason: FinishReason | None = None
+    """Its reply's, if that was generated here."""
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """Keep so many turns, and add these."""
+
+    system: str
+    keep: int
+    add: Sequence[TurnInfo] = ()
+    window: tuple[int, int] = (0, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What brings a transcript level with the store."""
+
+    revision: int
+    change: Change | None = None
+    erases: bool = False
+    metadata: str | None = None
 
 
 @dataclass(slots=True)
 class Transcript:
     system: str = ""
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[TurnInfo] = field(default_factory=list)
     id: str = ""
     """Random, so that a name used again after a delete inherits nothing."""
     revision: int = 0
     window: tuple[int, int] = (0, 0)
     """The first turn that the last prompt held, and the context size that it was chosen for."""
+    metadata: str = "{}"
     _turn_messages: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         self._turn_messages = _count(self.turns)
+
+    @property
+    def version(self) -> tuple[int, int]:
+        return self.revision, len(self.turns)
+
+    @property
+    def pending_calls(self) -> tuple[ToolCall, ...]:
+        return unanswered_calls(self.messages(self.last_reply()))
 
     @classmethod
     def of(cls, messages: Sequence[Message]) -> "Transcript":
@@ -70,23 +122,64 @@ class Transcript:
 
     def messages(self, first_turn: int = 0) -> list[Message]:
         system = [Message("system", self.system)] if self.system else []
-        return [*system, *chain.from_iterable(self.turns[first_turn:])]
+        return [*system, *chain.from_iterable(turn.messages for turn in self.turns[first_turn:])]
 
     def messages_before(self, first_turn: int) -> int:
         """Counted from the end, so that a turn costs what its window holds, however long the history."""
         return self._turn_messages - _count(self.turns[first_turn:])
 
-    def replace_turns(self, *, keep: int, add: Sequence[Turn]) -> None:
-        self._turn_messages = self.messages_before(keep) + _count(add)
-        self.turns[keep:] = add
+    def last_reply(self) -> int:
+        """The last turn that holds more than the results of calls."""
+        turns = reversed(range(len(self.turns)))
+        return next((at for at in turns if any(each.role != "tool" for each in self.turns[at].messages)), 0)
+
+    def before_last_question(self) -> tuple["Transcript", list[Message]]:
+        """The turns before the user last spoke, and the messages from there up to what the user said."""
+        for position in reversed(range(len(self.turns))):
+            messages = list(self.turns[position].messages)
+            while messages and messages[-1].role != "user":
+                messages.pop()
+            if messages:
+                return replace(self, turns=self.turns[:position]), messages
+        raise ValueError("this session has no message from the user to answer again")
+
+    def apply(self, update: Update) -> None:
+        if change := update.change:
+            self._turn_messages = self.messages_before(change.keep) + _count(change.add)
+            self.turns[change.keep :] = change.add
+            self.system, self.window, self.revision = change.system, change.window, update.revision
+        self.metadata = update.metadata or self.metadata
 
 
-def _count(turns: Sequence[Turn]) -> int:
-    return sum(map(len, turns))
+def _count(turns: Sequence[TurnInfo]) -> int:
+    return sum(len(turn.messages) for turn in turns)
 
 
-def _split(messages: Sequence[Message], boundaries: Sequence[int]) -> list[Turn]:
-    return [tuple(messages[start:end]) for start, end in pairwise(boundaries)]
+def _split(messages: Sequence[Message], boundaries: Sequence[int]) -> list[TurnInfo]:
+    return [TurnInfo(tuple(messages[start:end])) for start, end in pairwise(boundaries)]
+
+
+def checked_turn_id(given: object) -> str:
+    if not 1 <= len(text := checked_text("a turn's id", given)) <= LONGEST_TURN_ID or not text.isprintable():
+        raise ValueError(f"a turn's id must have 1 to {LONGEST_TURN_ID} printable characters")
+    return text
+
+
+def encoded_metadata(given: object) -> str:
+    metadata = converted("metadata", given, dict[str, Any])
+    if size_of(metadata, _LARGEST_METADATA) > _LARGEST_METADATA:
+        raise ValueError(f"metadata is larger than the limit of {_LARGEST_METADATA:,} characters")
+    try:
+        text = json.dumps(metadata, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"metadata must hold only JSON values: {error}") from None
+    return checked_text("metadata", text)
+
+
+class _ExportedTurn(msgspec.Struct):
+    id: str
+    created: Annotated[datetime, msgspec.Meta(tz=True)]
+    finish_reason: FinishReason | None = None
 
 
 class _Export(msgspec.Struct):
@@ -95,12 +188,24 @@ class _Export(msgspec.Struct):
     version: int = _EXPORT_VERSION
     turn_boundaries: list[int] = []
     """The position in `messages` at which each turn begins, and then the number of messages."""
+    turns: list[_ExportedTurn] = []
+    metadata: dict[str, Any] = {}
 
 
 def export_json(name: str, transcript: Transcript) -> str:
     messages = [as_dict(message) for message in transcript.messages()]
-    boundaries = list(accumulate(map(len, transcript.turns), initial=1 if transcript.system else 0))
-    document = {"version": _EXPORT_VERSION, "name": name, "messages": messages, "turn_boundaries": boundaries}
+    lengths = (len(turn.messages) for turn in transcript.turns)
+    document = {
+        "version": _EXPORT_VERSION,
+        "name": name,
+        "metadata": json.loads(transcript.metadata),
+        "messages": messages,
+        "turn_boundaries": list(accumulate(lengths, initial=1 if transcript.system else 0)),
+        "turns": [
+            {"id": turn.id, "created": turn.created.isoformat(), "finish_reason": turn.finish_reason}
+            for turn in transcript.turns
+        ],
+    }
     return json.dumps(document, ensure_ascii=False, indent=2)
 
 
@@ -119,15 +224,22 @@ def import_json(exported: str | bytes) -> tuple[str | None, Transcript]:
             f"the exported session has version {export.version}; upgrade llama_actors to import it"
         )
     messages, boundaries = as_messages(export.messages), export.turn_boundaries
+    metadata = encoded_metadata(export.metadata)
     if boundaries[-1:] != [len(messages)]:  # There are none, or messages were added or removed since.
-        return export.name, Transcript.of(messages)
+        return export.name, replace(Transcript.of(messages), metadata=metadata)
     opening = Transcript.of(messages[: boundaries[0]])
     if boundaries[0] < 0 or opening.turns or any(start >= end for start, end in pairwise(boundaries)):
         raise ValueError(
             "the exported session's turn_boundaries must rise, with only a system prompt before the first; "
             "correct them, or remove that key"
         )
-    return export.name, Transcript(opening.system, _split(messages, boundaries))
+    turns = _split(messages, boundaries)
+    if len(export.turns) == len(turns):
+        if len({checked_turn_id(turn.id) for turn in export.turns}) < len(turns):
+            raise ValueError("two of the exported session's turns have one id; correct it, or remove `turns`")
+        pairs = zip(turns, export.turns, strict=True)
+        turns = [replace(turn, **msgspec.structs.asdict(exported)) for turn, exported in pairs]
+    return export.name, Transcript(opening.system, turns, metadata=metadata)
 
 
 def _finite(text: str) -> float:
@@ -218,14 +330,14 @@ async def trimmed_window(
     return best
 
 
-def _possible_starts(turns: Sequence[Sequence[Message]], new: list[Message], earliest: int) -> list[int]:
+def _possible_starts(turns: Sequence[TurnInfo], new: list[Message], earliest: int) -> list[int]:
     """The turns at which a window can begin without parting a tool's result from its call.
 
     `new` counts as the last turn. The first is `earliest`, or the nearest before it that will do.
     """
     starts: list[int] = []
     unanswered: dict[object, int] = {}  # From a call's id to its turn.
-    for number, turn in enumerate([*turns[earliest:], new], earliest):
+    for number, turn in enumerate([*(turn.messages for turn in turns[earliest:]), new], earliest):
         starts.append(number)
         for message in turn:
             for call in message.tool_calls:

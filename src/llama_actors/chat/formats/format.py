@@ -50,7 +50,7 @@ class Format:
                 "leave out thinking=..."
             )
         uses_tools = tools or any("tool_calls" in message for message in messages)
-        messages = history.linked(messages)
+        messages = history.with_results_in_order(history.linked(messages))
         if self.tools == "generic":
             messages = history.as_plain_text(messages)
         if tools and self.tools != "native":

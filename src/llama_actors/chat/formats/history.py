@@ -38,6 +38,16 @@ def linked(messages: Messages) -> Messages:
     return rewritten
 
 
+def with_results_in_order(messages: Messages) -> Messages:
+    """Many templates match results to calls by position, and a call that waited for approval ends last."""
+    rewritten: Messages = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = rewritten[-1].get("tool_calls", ()) if are_results and rewritten else ()
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        rewritten += sorted(group, key=lambda message: places.get(message.get("tool_call_id"), len(calls)))
+    return rewritten
+
+
 def with_short_ids(messages: Messages) -> Messages:
     """Nine letters and digits, the same in every prompt so that its prefix stays cached."""
 

@@ -1,31 +1,34 @@
-"""Keeps transcripts in SQLite. Each call is one transaction, on disk before it returns."""
+"""The store's database for one machine: a SQLite connection, and the care of its files."""
 
+import json
 import math
 import os
-import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from time import time_ns
+from typing import ClassVar
 
-import anyio
-import msgspec
-from anyio import to_thread
-
-from llama_actors.errors import SessionConflict, StoreError
+from llama_actors.errors import StoreError
 from llama_actors.log import Logger
-from llama_actors.messages import as_dict, as_messages
-from llama_actors.sessions.transcript import Transcript, Turn
+from llama_actors.sessions.store.database import (
+    SCHEMA,
+    SCHEMA_VERSION,
+    Database,
+    Mode,
+    Result,
+    Row,
+    Transaction,
+    Work,
+)
 
 log = Logger("llama_actors.sessions")
-Result = TypeVar("Result")
-_Work = Callable[[sqlite3.Connection], Result]
 
-SCHEMA_VERSION = 1
 LOCK_PATIENCE_SECONDS = 5
+MIGRATION_PATIENCE_SECONDS = 600
 ERASE_PATIENCE_SECONDS = 1
 LARGEST_REWRITE_BYTES = 8 << 20
 REWRITE_SHARE_OF_TIME = 0.05
@@ -33,26 +36,24 @@ _RETRY_SECONDS = 0.02
 _APPLICATION_ID = int.from_bytes(b"LLAC")
 _EMPTY_LOG = "PRAGMA wal_checkpoint(TRUNCATE)"
 
-_SCHEMA = (
-    """CREATE TABLE sessions (
-        id TEXT PRIMARY KEY,
-        name TEXT NOT NULL UNIQUE,
-        system TEXT NOT NULL,
-        revision INTEGER NOT NULL DEFAULT 0,     -- Rises with each write, to expose a second writer.
-        window_start INTEGER NOT NULL DEFAULT 0,
-        window_context INTEGER NOT NULL DEFAULT 0,
-        created_at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
-    )""",
-    """CREATE TABLE turns (
-        session TEXT NOT NULL REFERENCES sessions (id) ON DELETE CASCADE,
-        position INTEGER NOT NULL,
-        messages TEXT NOT NULL,                  -- A JSON array of OpenAI-style messages.
-        created_at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP,
-        PRIMARY KEY (session, position)
-    )""",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {SCHEMA_VERSION}",
+_STAMP = (f"PRAGMA application_id = {_APPLICATION_ID}", f"PRAGMA user_version = {SCHEMA_VERSION}")
+# Version 1 knows nothing of leases. Its columns are gone afterwards, so a worker that still runs it fails.
+_FROM_VERSION_1 = (
+    "ALTER TABLE turns RENAME TO old_turns",
+    "ALTER TABLE sessions RENAME TO old_sessions",
+    *SCHEMA,
+    """INSERT INTO sessions (id, name, system, metadata, first_turn, context_size, turns, created, updated)
+    SELECT old.id, name, system, '{{}}', window_start, window_context, count(position),
+        strftime('%s', old.created_at) * 1000000,
+        strftime('%s', coalesce(max(old_turns.created_at), old.created_at)) * 1000000
+    FROM old_sessions AS old LEFT JOIN old_turns ON session = old.id GROUP BY old.rowid ORDER BY old.rowid""",
+    """INSERT INTO turns (session, position, id, created, messages)
+    SELECT session, position, lower(hex(randomblob(8))), strftime('%s', created_at) * 1000000, messages
+    FROM old_turns WHERE session IN (SELECT id FROM sessions)""",
+    "DROP TABLE old_turns",
+    "DROP TABLE old_sessions",
 )
+_UPGRADES = {0: (*SCHEMA, *_STAMP), 1: (*_FROM_VERSION_1, *_STAMP), SCHEMA_VERSION: ()}
 
 _ADVICE = {
     sqlite3.SQLITE_BUSY: "another program has it locked; try again when that is done",
@@ -63,117 +64,35 @@ _ADVICE = {
 }
 
 
-class Store:
-    """Every call raises `StoreError` if the file cannot be used. Get one from `open_store`."""
+class _Transaction(Transaction):
+    placeholders: ClassVar = {
+        "now": "microseconds()",
+        "lock": "",  # A write locks the whole file.
+        "among": "IN (SELECT value FROM json_each(?))",
+        "serial": "INTEGER PRIMARY KEY",
+        "text": "TEXT",
+    }
 
-    def __init__(self, database: "_Database") -> None:
-        self._database = database
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
 
-    async def names(self) -> list[str]:
-        query = "SELECT name FROM sessions ORDER BY rowid"
-        return await self._database.run(lambda db: [name for (name,) in db.execute(query)])
+    def rows(self, statement: str, *values: object) -> list[Row]:
+        return self._execute(statement, values).fetchall()
 
-    async def has(self, name: str) -> bool:
-        query = "SELECT 1 FROM sessions WHERE name = ?"
-        return await self._database.run(lambda db: db.execute(query, [name]).fetchone() is not None)
+    def run(self, statement: str, *values: object) -> int:
+        return self._execute(statement, values).rowcount
 
-    async def load(self, name: str) -> Transcript | None:
-        def read(db: sqlite3.Connection) -> Transcript | None:
-            query = "SELECT id, system, revision, window_start, window_context FROM sessions WHERE name = ?"
-            if (row := db.execute(query, [name]).fetchone()) is None:
-                return None
-            identifier, system, revision, *window = row
-            rows = db.execute("SELECT messages FROM turns WHERE session = ? ORDER BY position", [identifier])
-            try:
-                turns = [tuple(as_messages(msgspec.json.decode(messages))) for (messages,) in rows]
-            except (ValueError, TypeError) as error:
-                raise StoreError(
-                    f"session {name!r} in the store {self._database.name} is damaged: {error}"
-                ) from None
-            return Transcript(system, turns, identifier, revision, tuple(window))
-
-        return await self._database.run(read)
-
-    async def create(self, name: str, seed: Transcript) -> Transcript | None:
-        """Return `None` if the name is taken."""
-
-        def write(db: sqlite3.Connection) -> Transcript | None:
-            created = Transcript(seed.system, seed.turns.copy(), secrets.token_hex(16), 0, seed.window)
-            query = (
-                "INSERT OR IGNORE INTO sessions (id, name, system, window_start, window_context) "
-                "VALUES (?, ?, ?, ?, ?)"
-            )
-            if not db.execute(query, [created.id, name, created.system, *created.window]).rowcount:
-                return None
-            _insert(db, created.id, 0, created.turns)
-            return created
-
-        return await self._database.run(write, write=True)
-
-    async def revise(
-        self, transcript: Transcript, *, system: str, keep: int, add: Sequence[Turn], window: tuple[int, int]
-    ) -> None:
-        """Keep the first turns and add others: in the store, and only then in `transcript`."""
-
-        def write(db: sqlite3.Connection) -> None:
-            query = (
-                "UPDATE sessions SET revision = revision + 1, system = ?, window_start = ?, "
-                "window_context = ? WHERE id = ? AND revision = ?"
-            )
-            if not db.execute(query, [system, *window, transcript.id, transcript.revision]).rowcount:
-                raise SessionConflict(
-                    f"another writer changed or deleted this session in {self._database.name}, so this "
-                    "change was not stored; look at the history and try again"
-                )
-            if keep < len(transcript.turns):
-                db.execute("DELETE FROM turns WHERE session = ? AND position >= ?", [transcript.id, keep])
-            _insert(db, transcript.id, keep, add)
-
-        erase = keep < len(transcript.turns) or transcript.system not in ("", system)
-        await self._database.run(write, write=True, erase=erase)
-        transcript.replace_turns(keep=keep, add=add)
-        transcript.system, transcript.window, transcript.revision = system, window, transcript.revision + 1
-
-    async def delete(self, name: str, id: str | None = None) -> str | None:
-        """Delete a session and return its id. Given an `id`, a newer session of that name is left alone."""
-
-        def write(db: sqlite3.Connection) -> str | None:
-            row = db.execute("SELECT id FROM sessions WHERE name = ?", [name]).fetchone()
-            if row is None or id not in (None, row[0]):
-                return None
-            db.execute("DELETE FROM sessions WHERE name = ?", [name])
-            return str(row[0])
-
-        return await self._database.run(write, write=True, erase=True)
+    def _execute(self, statement: str, values: Row) -> sqlite3.Cursor:
+        bound = [json.dumps(value) if isinstance(value, list) else value for value in values]
+        return self._connection.execute(statement.format_map(self.placeholders), bound)
 
 
-@asynccontextmanager
-async def open_store(path: str | None) -> AsyncIterator[Store]:
-    """Open the store at `path`, creating it if need be. Without a path it lives in memory."""
-    database = _Database(path)
-    try:
-        await to_thread.run_sync(database.open, limiter=database.limiter)
-        yield Store(database)
-    finally:
-        with anyio.CancelScope(shield=True):
-            await to_thread.run_sync(database.close, limiter=database.limiter)
-
-
-def _insert(db: sqlite3.Connection, session: str, position: int, turns: Sequence[Turn]) -> None:
-    encoded = (msgspec.json.encode([as_dict(message) for message in turn]).decode() for turn in turns)
-    rows = ((session, at, messages) for at, messages in enumerate(encoded, position))
-    db.executemany("INSERT INTO turns (session, position, messages) VALUES (?, ?, ?)", rows)
-
-
-class _Database:
-    """The SQLite connection, and the care of its files. Every method but `run` blocks."""
-
+class Sqlite(Database):
     _connection: sqlite3.Connection
 
     def __init__(self, path: str | None) -> None:
-        self.name = path or "in memory"
+        super().__init__(path or "in memory", threads=1)
         self._path = Path(path).absolute() if path else None
-        self.limiter = anyio.CapacityLimiter(1)
         self._lock = threading.Lock()
         self._gave_up_at = -math.inf
         self._opened_files: dict[str, os.stat_result] = {}
@@ -191,16 +110,19 @@ class _Database:
                 isolation_level=None,
                 check_same_thread=False,
             )
-            is_new = self._is_new()  # Before anything is written to a file that may not be ours.
+            is_current = self._version() == SCHEMA_VERSION  # Before we write to a file that may not be ours.
             self._execute_when_free("PRAGMA journal_mode = WAL", LOCK_PATIENCE_SECONDS)
             for setting in ("synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
                 connection.execute(f"PRAGMA {setting}")
             connection.execute("PRAGMA temp_store = MEMORY")  # So that no text is copied to temporary files.
+            connection.create_function("microseconds", 0, lambda: time_ns() // 1000)
             with connection:
-                self._set_timeout(LOCK_PATIENCE_SECONDS)
-                connection.execute("BEGIN IMMEDIATE" if is_new else "BEGIN")
-                for statement in _SCHEMA if self._is_new() else ():  # Another process may have come first.
-                    connection.execute(statement)
+                self._set_timeout(
+                    MIGRATION_PATIENCE_SECONDS if self._version() == 1 else LOCK_PATIENCE_SECONDS
+                )
+                connection.execute("BEGIN" if is_current else "BEGIN IMMEDIATE")
+                for statement in _UPGRADES[self._version()]:  # Another process may have come first.
+                    _Transaction(connection).run(statement)
             if self._path:
                 journals = [Path(f"{self._path.resolve()}-{suffix}") for suffix in ("wal", "shm")]
                 self._opened_files = {str(file): file.stat() for file in (self._path, *journals)}
@@ -214,27 +136,24 @@ class _Database:
                         self._erase(rewrite=True)
                 self._connection.close()
 
-    async def run(self, work: _Work[Result], *, write: bool = False, erase: bool = False) -> Result:
-        """Run one transaction in a thread. With `erase`, what it deletes is also wiped from the files."""
-        asked_at = time.monotonic()
-        return await to_thread.run_sync(self._transact, work, write, erase, asked_at, limiter=self.limiter)
-
-    def _transact(self, work: _Work[Result], write: bool, erase: bool, asked_at: float) -> Result:
+    def transact(self, work: Work[Result], mode: Mode, asked_at: float) -> Result:
         with self._lock, self._explained():
             self._check_files()
+            if mode != "read":
+                self._connection.execute(f"PRAGMA synchronous = {'NORMAL' if mode == 'lease' else 'FULL'}")
             with self._connection as connection:
                 # A call that was already queued when an earlier one timed out has waited long enough.
                 patience_seconds = 0 if asked_at < self._gave_up_at else LOCK_PATIENCE_SECONDS
                 self._set_timeout(patience_seconds)
                 try:
-                    connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                    connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
                 except sqlite3.OperationalError:
                     self._gave_up_at = time.monotonic() if patience_seconds else self._gave_up_at
                     raise
                 changes = connection.total_changes
-                result = work(connection)
+                result = work(_Transaction(connection))
             self._check_files()
-            deleted = erase and self._path is not None and connection.total_changes > changes
+            deleted = mode == "erase" and self._path is not None and connection.total_changes > changes
             self._owes_rewrite |= deleted
             rewrite = self._owes_rewrite and time.monotonic() >= self._next_rewrite_at
             if deleted or rewrite or self._erasing_failed:
@@ -324,7 +243,8 @@ class _Database:
         elif not path.is_file() or path.stat().st_size == 1:  # SQLite takes a file of one byte for empty.
             raise StoreError(f"cannot use the store {self.name}: {_ADVICE[sqlite3.SQLITE_NOTADB]}")
 
-    def _is_new(self) -> bool:
+    def _version(self) -> int:
+        """0 for an empty file."""
         application, version, tables = self._connection.execute(
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
@@ -333,12 +253,8 @@ class _Database:
             raise StoreError(
                 f"{self.name} is another program's database, not a session store; name another file"
             )
-        if version > SCHEMA_VERSION:
-            raise StoreError(
-                f"the store {self.name} has schema version {version}, newer than the {SCHEMA_VERSION} "
-                "that this release reads; upgrade llama_actors"
-            )
-        return not tables
+        self.check_version(version)
+        return max(version, 1) if tables else 0
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,0 +1,284 @@
+"""This worker's copies of started turns' journals, kept level with the store in both directions.
+
+A record counts only once it is stored, so no reader sees what a crash could take back. All the turns that
+run here share each commit, and all those that are followed from here share each poll.
+"""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import anyio
+import msgspec
+from msgspec import Struct
+
+from llama_actors import errors
+from llama_actors.actors.tasks import Signal
+from llama_actors.errors import ActorCrashed, ActorStopped, ContextOverflow, LlamaError, StoreError, afresh
+from llama_actors.generation.journal import Emitted, Record
+from llama_actors.generation.request import Request
+from llama_actors.log import Logger
+from llama_actors.messages import Message
+from llama_actors.replies import Part, Reply
+from llama_actors.sessions.store import Store, journals, leases
+from llama_actors.sessions.store.database import Transaction
+from llama_actors.sessions.store.journals import Batch, State
+from llama_actors.sessions.store.leases import Lease
+
+log = Logger("llama_actors.sessions")
+
+COMMIT_SECONDS = 0.02
+POLL_SECONDS = 0.1
+_POLL_SHARE_OF_TIME = 0.1
+_LONGEST_PRUNE_SECONDS = 60
+
+
+class Asked(Struct, frozen=True, kw_only=True):
+    """A started turn's request, without the code that it may need."""
+
+    messages: list[Message] = []
+    decisions: dict[str, bool | str] = {}
+    options: dict[str, Any] = {}
+    needs: list[str] = []
+    """The options that are code, which each worker has to be given."""
+    model: str = ""
+    """Its tokens mean nothing to any other."""
+
+
+class Failure(Struct, frozen=True):
+    kind: str
+    arguments: list[str | int]
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        return cls(type(error).__name__, list(error.args) if type(error) is ContextOverflow else [str(error)])
+
+    def as_error(self) -> Exception:
+        kind = {"ValueError": ValueError, "TypeError": TypeError}.get(self.kind) or vars(errors).get(
+            self.kind
+        )
+        if isinstance(kind, type) and issubclass(kind, Exception) and kind is not errors.TextOverflow:
+            return kind(*self.arguments)
+        return ActorCrashed(f"the turn failed with {self.kind}: {self.arguments[0]}")
+
+
+class Ended(Struct, tag="ended", omit_defaults=True):
+    reply: Reply
+    """It is stored without its value, which readers on other workers parse for themselves."""
+    has_value: bool = False
+    failure: Failure | None = None
+
+
+Entry: TypeAlias = Record | Ended
+
+
+def encode(value: object) -> str:
+    """Python's own JSON, because a logprob or a bias may be infinite."""
+    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
+
+
+def decode(text: str, kind: Any) -> Any:
+    try:
+        return msgspec.convert(json.loads(text), kind)
+    except ValueError as error:
+        raise StoreError(f"a started turn's journal is damaged: {error}") from None
+
+
+class Journal:
+    def __init__(self, key: str, turn: str, asked: Asked) -> None:
+        self.key = key
+        self.turn = turn
+        self.asked = asked
+        self.records: list[Record] = []
+        self.events: list[Part] = []
+        self.ended: Ended | None = None
+        self.error: Exception | None = None
+        """Why the turn failed, or else why this copy goes no further."""
+        self.is_cancelled = False
+        self.changed = Signal()
+        self.runner: Request | None = None
+        """The request that runs the turn here, or that waits for the lease in order to."""
+        self.lease: Lease | None = None
+        """Set while it runs here."""
+        self.attended_at = time.monotonic()
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.ended or self.error)
+
+    def extend(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            if isinstance(entry, Ended):
+                self.ended = entry
+                if entry.failure and not self.error:
+                    self.error = entry.failure.as_error()
+                    if isinstance(self.error, LlamaError):
+                        self.error.reply = entry.reply
+            else:
+                self.records.append(entry)
+                if isinstance(entry, Emitted):
+                    self.events.append(entry.part)
+        self.changed.notify()
+
+    def catch_up(self, state: State) -> None:
+        self.is_cancelled |= state.is_cancelled
+        for batch in () if self.lease else state.batches:
+            if batch.position == len(self.records) and not self.is_over:
+                self.extend(decode(batch.records, list[Entry]))
+        if self.runner and (self.ended or (self.is_cancelled and self.lease)):
+            self.runner.cancel()
+
+    def give_up(self, error: Exception) -> None:
+        """The turn stays in the store as it is, for any worker to carry on."""
+        if not self.is_over:
+            self.error = error
+            self.changed.notify()
+            if self.runner and isinstance(error, LlamaError):
+                self.runner.interrupt(error)
+
+
+class Journals:
+    def __init__(self, store: Store, *, keep_seconds: float, lease_seconds: float) -> None:
+        self.keep_seconds = keep_seconds
+        self._database = store.database
+        self._lease_seconds = lease_seconds
+        self._open = WeakValueDictionary[str, Journal]()
+        self._unwritten: dict[Journal, list[Record]] = {}
+        self._writing = anyio.Lock(fast_acquire=True)
+        self._has_opened, self._has_recorded = Signal(), Signal()
+
+    def open(self, key: str, turn: str, request: str, state: State) -> Journal:
+        """Readers of one turn share one copy."""
+        journal = self._open.get(key)
+        if not journal or journal.is_over:
+            journal = self._open[key] = Journal(key, turn, decode(request, Asked))
+            self._has_opened.notify()
+        journal.catch_up(state)
+        return journal
+
+    async def begin(self, journal: Journal, lease: Lease) -> None:
+        """Read what earlier workers wrote. Unless that ends the turn, it now runs here."""
+        known = {journal.key: len(journal.records)}
+
+        def work(transaction: Transaction) -> dict[str, State]:
+            journals.begin(transaction, journal.key, self.keep_seconds)
+            return journals.read(transaction, known)
+
+        self._apply(journal, (await self._database.run(work, "lease")).get(journal.key))
+        journal.lease = None if journal.is_over else lease
+
+    def record(self, journal: Journal, record: Record) -> None:
+        if not journal.is_over:
+            self._unwritten.setdefault(journal, []).append(record)
+            self._has_recorded.notify()
+
+    async def flush(self) -> None:
+        """Return once all that has been recorded is stored, or its journal has given up."""
+        with anyio.CancelScope(shield=True):
+            async with self._writing:
+                unwritten, self._unwritten = self._unwritten, {}
+                batches = {
+                    journal: (journal.lease, journal.key, Batch(len(journal.records), encode(records)))
+                    for journal, records in unwritten.items()
+                    if journal.lease and not journal.is_over
+                }
+                held, failure = set[str](), StoreError()
+                try:
+                    if batches:
+                        append = partial(journals.append, batches=list(batches.values()))
+                        held, failure = await self._database.run(append, "write", urgent=True), leases.lost()
+                except StoreError as error:
+                    failure = error
+                for journal, (lease, _, _) in batches.items():
+                    if lease.token in held:
+                        journal.extend(unwritten[journal])
+                    else:
+                        journal.give_up(afresh(failure))
+
+    def ending(self, journal: Journal, ended: Ended) -> Callable[[Transaction], None]:
+        """What a transaction that is fenced writes to end the turn."""
+        stored = Ended(replace(ended.reply, value=None), ended.has_value, ended.failure)
+        last = Batch(len(journal.records), encode([stored]))
+        return partial(journals.end, key=journal.key, last=last, keep_seconds=self.keep_seconds)
+
+    async def cancel(self, journal: Journal) -> None:
+        ending, known = encode([Ended(Reply(finish_reason="cancelled"))]), {journal.key: len(journal.records)}
+
+        def work(transaction: Transaction) -> dict[str, State]:
+            journals.cancel(transaction, journal.key, ending, self.keep_seconds)
+            return journals.read(transaction, known)
+
+        self._apply(journal, (await self._database.run(work, "write")).get(journal.key))
+
+    def stop(self, reason: ActorStopped) -> None:
+        """Those that run here are for their own requests to stop, since they may be committing."""
+        for journal in list(self._open.values()):
+            if not journal.runner:
+                journal.give_up(afresh(reason))
+
+    # Each of these is a task that lasts as long as the model.
+
+    async def keep_writing(self) -> None:
+        while True:
+            while not self._unwritten:
+                await self._has_recorded.wait()
+            due = anyio.current_time() + COMMIT_SECONDS
+            await self.flush()
+            await anyio.sleep_until(due)
+
+    async def keep_following(self) -> None:
+        while True:
+            while not self._open:
+                await self._has_opened.wait()
+            began = time.monotonic()
+            await self._poll()
+            spent = time.monotonic() - began
+            await anyio.sleep(min(max(POLL_SECONDS, spent / _POLL_SHARE_OF_TIME), 10 * POLL_SECONDS))
+
+    async def keep_pruning(self) -> None:
+        while True:
+            try:
+                while await self._database.run(journals.expired):
+                    await self._database.run(journals.prune, "write")
+            except StoreError as error:
+                log.warning("journals not pruned", reason=str(error))
+            await anyio.sleep(min(self.keep_seconds, _LONGEST_PRUNE_SECONDS))
+
+    async def _poll(self) -> None:
+        for journal in list(self._open.values()):
+            if journal.is_over:
+                del self._open[journal.key]
+        followed = list(self._open.values())
+        known = {each.key: None if each.lease else len(each.records) for each in followed}
+        try:
+            states = await self._database.run(partial(journals.read, known=known)) if known else {}
+            for journal in followed:
+                self._apply(journal, states.get(journal.key))
+        except StoreError as error:
+            for journal in followed:
+                if not journal.runner:  # One that has a runner finds out for itself.
+                    journal.give_up(afresh(error))
+
+    def _apply(self, journal: Journal, state: State | None) -> None:
+        if state is None:
+            if not journal.lease:  # Its next write will fail.
+                journal.give_up(ActorStopped(f"turn {journal.turn!r} was erased, or its session deleted"))
+            return
+        try:
+            journal.catch_up(state)
+        except StoreError as error:
+            journal.give_up(error)
+        if journal.runner or state.has_worker:
+            journal.attended_at = time.monotonic()
+        elif time.monotonic() - journal.attended_at > self._lease_seconds:
+            needs = "".join(f", and its {option}" for option in journal.asked.needs)
+            journal.give_up(
+                ActorStopped(
+                    f"no worker is running turn {journal.turn!r}, and this one cannot; to carry it on, call "
+                    f"start or turn on a worker that is not draining, with the model that began it{needs}"
+                )
+            )

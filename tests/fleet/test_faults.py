@@ -1,0 +1,9 @@
+"""The short form of `make test-faults`."""
+
+from tests.fleet.faults import drill
+
+
+def test_killed_and_frozen_workers_lose_and_double_nothing(store, request, tmp_path):
+    server = request.getfixturevalue("postgres") if store.startswith("postgresql:") else None
+    figures = drill(store, server, tmp_path, seed=0, faults=12)
+    assert min(figures[name] for name in ("turns", "events read", "tools run", "SIGKILL", "SIGSTOP")) > 0
