@@ -92,7 +92,7 @@ async def follow(
                     yield ServerSentEvent(id=str(number), event="tool", data=name)
                 case llama.Done(reply):
                     yield ServerSentEvent(event="done", data=reply.finish_reason)
-    except (llama.ActorStopped, llama.StoreError, llama.Overloaded):
+    except (llama.ActorStopped, llama.StoreError):
         pass  # The client reconnects, and some worker carries on.
     except llama.LlamaError as error:
         yield ServerSentEvent(event="failed", data=str(error))

@@ -13,6 +13,7 @@ from tests.server.serving import serving
 REPLIES = {
     "What is my name?": "Alice",
     "invoice": json.dumps({"number": "A-17", "total": 240.0}),
+    "Refund order 7.": ToolCall("refund", arguments={"order": 7}),
     "Rain in Oslo?": ToolCall("forecast", arguments={"city": "Oslo"}),
 }
 """By words in the last message. Only a block with a constraint or a tool needs an entry."""

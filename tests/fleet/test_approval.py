@@ -3,7 +3,9 @@
 import anyio
 import pytest
 
-from llama_actors import ActorStopped, InvalidOutput, Message, Tool, ToolCall, open_model
+from llama_actors import ActorStopped, InvalidOutput, Message, SessionConflict, Tool, ToolCall, open_model
+from llama_actors.sessions.journal import Journals
+from llama_actors.sessions.ledger import OUTCOME_UNKNOWN
 from llama_actors.testing import Script
 from tests.support.driving import gather, outcome, until
 
@@ -83,7 +85,55 @@ async def test_approving_twice_anywhere_runs_once_and_gives_one_reply(worker, sq
         with pytest.raises(ValueError, match="answered already"):
             await first.resume(dict.fromkeys(decisions, False))
     assert (replies, shop.runs, len(first.turns)) == (replies[:1] * 5, ["refund"], 2)
-    assert sql("SELECT * FROM tool_runs") == []
+    assert "refunded" not in str(sql("SELECT * FROM tool_runs"))
+
+
+async def test_an_approval_that_was_rewound_does_not_run_its_call_again(worker):
+    async with worker(calling("refund")) as model:
+        await (chat := await model.session("alice")).send("hi", tools=(shop := Shop()).tools)
+        await chat.resume(decisions := approving(chat), tools=shop.tools)
+        await chat.rewind()
+        assert "outcome is unknown" in (await chat.resume(decisions, tools=shop.tools)).text
+    assert shop.runs == ["refund"]
+
+
+async def test_a_resume_that_failed_in_a_later_round_repeats_none_of_that_rounds_calls(worker):
+    async def broken():
+        raise OSError("the printer is on fire")
+
+    script = Script([ToolCall("refund"), ToolCall("lookup"), ToolCall("broken"), "Sorry."])
+    async with worker(script) as model:
+        await (chat := await model.session("alice")).send("hi", tools=(shop := Shop()).tools)
+        decisions, tools = approving(chat), [*shop.tools, broken]
+        with pytest.raises(OSError, match="on fire"):
+            await chat.resume(decisions, tools=tools)
+        assert (await chat.resume(decisions, tools=tools)).text == "Sorry."
+    results = [message.content for message in chat.history if message.role == "tool"]
+    assert (shop.runs, results) == (["refund", "lookup"], ["refunded", "found", OUTCOME_UNKNOWN])
+
+
+@pytest.mark.parametrize("is_started", [False, True])
+async def test_a_turn_in_place_of_a_resume_that_broke_off_has_the_result(worker, sql, is_started):
+    async with worker(Script([ToolCall("refund"), "long", "Yes."]), journal_seconds=0.1) as model:
+        await (chat := await model.session("alice")).send("hi", tools=(shop := Shop()).tools)
+        with pytest.raises(InvalidOutput):
+            await chat.resume(approving(chat), tools=shop.tools, regex="[a-z]+", max_tokens=2)
+        for _ in range(1 + is_started):
+            await ((await chat.start("Hello?", id="t")).result() if is_started else chat.send("Hello?"))
+            await until(lambda: not sql("SELECT * FROM journals"))
+    assert [message.content for message in chat.history[2:]] == ["refunded", "Hello?", "Yes."]
+
+
+async def test_no_tool_starts_once_a_cancel_has_returned_anywhere(worker, monkeypatch):
+    monkeypatch.setattr(Journals, "keep_following", lambda self: anyio.sleep_forever())
+    shop, script = Shop(), calling("lookup")
+    async with worker(script) as one, worker(calling()) as other:
+        script.stall()
+        turn = await (await one.session("alice")).start("hi", id="t", tools=shop.tools)
+        await until(lambda: script.prompts)
+        await (await (await other.session("alice")).turn("t")).cancel()
+        script.resume()
+        assert ((await turn.result()).finish_reason, shop.runs) == ("cancelled", [])
 
 
 @pytest.mark.parametrize("decision", [True, False])
@@ -139,7 +189,7 @@ async def test_a_worker_that_lost_its_lease_starts_no_tool(worker, sql):
         await until(lambda: script.prompts)
         sql("DELETE FROM leases")
         script.resume()
-        assert type(await outcome(turn.result())).__name__ == "SessionConflict"
+        assert isinstance(await outcome(turn.result()), SessionConflict)
     assert shop.runs == []
 
 

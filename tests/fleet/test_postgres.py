@@ -14,7 +14,11 @@ import psycopg
 import pytest
 
 from llama_actors import StoreError, open_model
+from llama_actors.sessions.store import open_store
 from llama_actors.sessions.store import postgres as postgres_module
+from llama_actors.sessions.store.address import parse_address
+from llama_actors.sessions.store.leases import Lease
+from llama_actors.sessions.transcript import Transcript
 from llama_actors.testing import Script
 from tests.support.driving import gather, outcome, until
 from tests.support.postgres import PASSWORD, Proxy, free_port
@@ -45,6 +49,7 @@ async def refusal(url):
         ("host=127.0.0.1 password={}", "as a URL"),
         ("postgresql://app:p@{}@127.0.0.1/chats", "%40"),
         ("postgresql://app:p/{}@127.0.0.1/chats", "%2F"),
+        ("postgresql://app:{}/chats?host=127.0.0.1", "not valid"),
         ("postgresql://app:%zz{}@127.0.0.1/chats", "not valid"),
         ("postgresql://127.0.0.1/chats?password=p&{}", "not valid"),
         ("postgresql://app:{}@127.0.0.1:{}/chats", "Connection refused"),
@@ -136,11 +141,30 @@ async def test_a_turn_outlasts_a_crash_of_the_server(postgres):
 
 
 @on_postgres
+@pytest.mark.parametrize("ending", ["released", "expired"])
+async def test_a_crash_of_the_server_cannot_bring_back_a_lease(postgres, ending):
+    async with open_store(parse_address(postgres.new_database())) as store:
+        transcript = await store.create("alice", Transcript())
+        old, new = (
+            Lease(transcript.id, "old", 60 if ending == "released" else 0),
+            Lease(transcript.id, "new", 60),
+        )
+        await store.acquire("alice", transcript, old)
+        await store.create("so that the old lease is on disk", Transcript())
+        if ending == "released":
+            await store.release(old)
+        assert (await store.acquire("alice", transcript, new))[1]
+        postgres.crash()
+        postgres.start()
+        assert await store.renew([old]) == set()
+
+
+@on_postgres
 async def test_a_long_outage_is_an_error_and_the_turn_goes_on_afterwards(postgres, monkeypatch, caplog):
     monkeypatch.setattr(postgres_module, "RECONNECT_PATIENCE_SECONDS", 0.2)
     script = Script("a" * 30)
     with Proxy(postgres, lambda data: None) as proxy:
-        async with opening(proxy.url(postgres.new_database()), script) as model:
+        async with opening(proxy.url(postgres.new_database()), script, lease_seconds=1) as model:
             script.stall(after_tokens=5)
             turn = await (chat := await model.session("alice")).start("hi", id="t")
             await anext(turn.events())

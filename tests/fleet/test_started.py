@@ -2,6 +2,7 @@
 
 import gc
 import math
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import anyio
@@ -254,17 +255,54 @@ async def test_a_failure_is_the_turns_ending_for_everyone(worker, message, here,
         assert (await one.session("alice")).history == []
 
 
-async def test_a_turn_refused_for_load_can_be_started_again(worker):
-    script = Script("answer")
+async def test_a_turn_is_refused_for_load_before_it_is_stored_and_never_after(worker):
+    await hand_over(worker, Script("a" * 400, tokens_per_second=500), 5, 1)
+    script = Script("a" * 400)
     async with worker(script, slots=1, max_queue=0) as model:
         chat = await model.session("alice")
         script.stall()
-        async with model.stream("takes the one place") as stream:
+        async with model.stream("takes the one place"):
             with pytest.raises(Overloaded):
-                await (await chat.start("hi", id="t")).result()
+                await chat.start("hi", id="refused")
+            assert await chat.unfinished_turns() == ["t"]
+            turn = await chat.turn("t")
+            await until(lambda: len(script.prompts) == 2)
             script.resume()
-            [_ async for _ in stream]
-        assert (await (await chat.start("hi", id="t")).result()).text == "answer"
+            assert (await turn.result()).finish_reason == "stop"
+
+
+async def test_a_reader_on_another_worker_neither_runs_a_turn_nor_waits_for_it(worker):
+    script = Script("answer")
+    async with worker(script, lease_seconds=1) as one, worker(Script([])) as other:
+        script.stall()
+        for name in "abc":
+            await (await one.session("alice")).start(name, id=name)
+        turn = await (chat := await other.session("alice")).turn("c")
+        assert [info.name for info in await other.find_sessions(unfinished=True)] == ["alice"]
+        await chat.close()
+        await other.drain(math.inf)
+        script.resume()
+        assert (await turn.result()).text == "answer"
+        assert [turn.id for turn in (await other.session("alice")).turns] == ["a", "b", "c"]
+        assert await other.find_sessions(unfinished=True) == []
+
+
+async def test_a_retry_that_came_too_early_takes_over_by_itself_with_its_callers_context(worker):
+    async def whose():
+        return user.get()
+
+    def reply(prompt):
+        return prompt.messages[-1].content if prompt.messages[-1].role == "tool" else ToolCall("whose")
+
+    user = ContextVar("user")
+    async with worker(Script(reply)) as other:
+        async with worker(Script(reply, tokens_per_second=1)) as one:
+            await (await one.session("alice")).start("hi", id="t", tools=[whose])
+            user.set("alice")
+            await (chat := await other.session("alice")).start("hi", id="t", tools=[whose])
+            gc.collect()
+        await until(lambda: chat.history)
+        assert chat.history[-1].content == "alice"
 
 
 async def test_a_worker_that_lost_its_lease_adds_nothing_to_the_journal(worker, sql):

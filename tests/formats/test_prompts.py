@@ -116,13 +116,13 @@ def test_preparing_changes_nothing_that_it_was_given(name):
     assert before == (ROUND, TOOLS)
 
 
-def test_results_get_the_name_and_id_of_their_call():
+def test_results_get_the_name_id_and_place_of_their_call():
     results = [(message["name"], message["tool_call_id"]) for message in prepared("hermes")[2:]]
-    assert results == [("fore", "call_b"), ("forecast", "call_a")]
+    assert results == [("forecast", "call_a"), ("fore", "call_b")]
 
 
 def test_mistral_gets_ids_of_nine_characters_that_still_match():
-    _, calling, second, first = prepared("mistral")
+    _, calling, first, second = prepared("mistral")
     ids = [call["id"] for call in calling["tool_calls"]]
     assert ids == [first["tool_call_id"], second["tool_call_id"]]
     assert all(re.fullmatch("[A-Za-z0-9]{9}", identifier) for identifier in ids)

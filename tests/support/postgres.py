@@ -42,6 +42,9 @@ class Server:
 
     def start(self):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
+        options += (
+            " -c wal_writer_delay=10s"  # So that a crash loses the commits that did not wait for the disk.
+        )
         self._run("pg_ctl", "start", "--wait", "--log=log", f"--options={options}")
 
     def crash(self):

@@ -108,6 +108,7 @@ class Request:
         finally:
             self.ended = True
             self._group.live.remove(self)
+            self._group.queue.discard(self)
             self._group.one_ended.notify()
             self.changed.notify()
 
@@ -126,12 +127,12 @@ class Request:
         if self._interruption:
             raise self._interruption
 
-    def join_queue(self) -> None:
-        """Take a place in the model's queue for the rest of the cancellable block, or raise `Overloaded`."""
+    def join_queue(self, *, may_refuse: bool = True) -> None:
+        """Take a place in the model's queue until the cancellable block ends, or raise `Overloaded`."""
         group = self._group
-        if self.cancelled:
+        if self.cancelled or self in group.queue:
             return
-        if group.max_queue is not None and len(group.queue) >= group.slots + group.max_queue:
+        if may_refuse and group.max_queue is not None and len(group.queue) >= group.slots + group.max_queue:
             raise Overloaded(
                 f"all {group.slots} slots are taken and the queue is full (max_queue={group.max_queue})"
             )

@@ -170,7 +170,12 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             lease_seconds=settings.lease_seconds,
             idle_seconds=settings.session_idle_seconds if settings.store else math.inf,
         )
-        chores = journals.keep_writing, journals.keep_following, journals.keep_pruning
+        chores = (
+            journals.keep_writing,
+            journals.keep_following,
+            journals.keep_attending,
+            journals.keep_pruning,
+        )
         for chore in (*chores, home.keep_renewing, home.keep_putting_to_sleep):
             self._chores.start_soon(chore)
         return home

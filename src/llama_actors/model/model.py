@@ -180,13 +180,19 @@ class Model:
         return await self._sessions.home.store.names()
 
     async def find_sessions(
-        self, prefix: str = "", *, limit: int = 100, after: SessionInfo | str | None = None
+        self,
+        prefix: str = "",
+        *,
+        limit: int = 100,
+        after: SessionInfo | str | None = None,
+        unfinished: bool = False,
     ) -> list[SessionInfo]:
         """A page of the sessions whose names begin with `prefix`. The last to have changed comes first.
 
         Args:
             limit: The most that a page holds, up to 10,000.
             after: The last session of the page before, or its `cursor`.
+            unfinished: Only those that have `unfinished_turns`.
 
         Example:
             page = await model.find_sessions(prefix="alice/", limit=20)
@@ -194,7 +200,8 @@ class Model:
         """
         self._responder.router.check_usable()
         cursor = after.cursor if isinstance(after, SessionInfo) else after
-        return await self._sessions.home.store.find(*parse_page(prefix, limit, cursor))
+        page = parse_page(prefix, limit, cursor)
+        return await self._sessions.home.store.find(*page, converted("unfinished", unfinished, bool))
 
     async def delete_session(self, name: str) -> bool:
         """Erase a session and its cached state, after any turns already sent. Return whether it existed."""

@@ -32,7 +32,7 @@ from llama_actors.generation.answer import Responder
 from llama_actors.generation.request import Handler, Reader, Request, Result, enclosing_requests
 from llama_actors.log import Logger
 from llama_actors.messages import Message
-from llama_actors.sessions.journal import POLL_SECONDS, Journals
+from llama_actors.sessions.journal import POLL_SECONDS, RENEWALS_IN_A_LEASE, Journals
 from llama_actors.sessions.options import SessionSettings
 from llama_actors.sessions.store import Store, leases
 from llama_actors.sessions.store.database import Transaction
@@ -42,7 +42,6 @@ from llama_actors.sessions.transcript import Change, Transcript, Update
 log = Logger("llama_actors.session")
 
 MOST_IDLE = 1000
-_RENEWALS_IN_A_LEASE = 3
 
 
 @dataclass(eq=False)
@@ -100,7 +99,7 @@ class Home:
 
     async def keep_renewing(self) -> None:
         while True:
-            await anyio.sleep(self.lease_seconds / _RENEWALS_IN_A_LEASE)
+            await anyio.sleep(self.lease_seconds / RENEWALS_IN_A_LEASE)
             await self._renew()
 
     async def _renew(self) -> None:

@@ -7,6 +7,7 @@ run here share each commit, and all those that are followed from here share each
 import json
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -16,7 +17,6 @@ import anyio
 import msgspec
 from msgspec import Struct
 
-from llama_actors import errors
 from llama_actors.actors.tasks import Signal
 from llama_actors.errors import ActorCrashed, ActorStopped, ContextOverflow, LlamaError, StoreError, afresh
 from llama_actors.generation.journal import Emitted, Record
@@ -26,7 +26,7 @@ from llama_actors.messages import Message
 from llama_actors.replies import Part, Reply
 from llama_actors.sessions.store import Store, journals, leases
 from llama_actors.sessions.store.database import Transaction
-from llama_actors.sessions.store.journals import Batch, State
+from llama_actors.sessions.store.journals import Batch, Found, State, Terms
 from llama_actors.sessions.store.leases import Lease
 
 log = Logger("llama_actors.sessions")
@@ -34,6 +34,7 @@ log = Logger("llama_actors.sessions")
 COMMIT_SECONDS = 0.02
 POLL_SECONDS = 0.1
 _POLL_SHARE_OF_TIME = 0.1
+RENEWALS_IN_A_LEASE = 3
 _LONGEST_PRUNE_SECONDS = 60
 
 
@@ -51,19 +52,23 @@ class Asked(Struct, frozen=True, kw_only=True):
 
 class Failure(Struct, frozen=True):
     kind: str
-    arguments: list[str | int]
+    message: str
+    overflow: tuple[int, int, bool] | None = None
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
-        return cls(type(error).__name__, list(error.args) if type(error) is ContextOverflow else [str(error)])
+        if isinstance(error, ContextOverflow):
+            return cls("ContextOverflow", str(error), (error.prompt_tokens, error.context_size, error.exact))
+        return cls(type(error).__name__, str(error))
 
     def as_error(self) -> Exception:
-        kind = {"ValueError": ValueError, "TypeError": TypeError}.get(self.kind) or vars(errors).get(
-            self.kind
-        )
-        if isinstance(kind, type) and issubclass(kind, Exception) and kind is not errors.TextOverflow:
-            return kind(*self.arguments)
-        return ActorCrashed(f"the turn failed with {self.kind}: {self.arguments[0]}")
+        if self.overflow:
+            return ContextOverflow(*self.overflow[:2], exact=self.overflow[2])
+        kinds: list[type[Exception]] = [ValueError, TypeError, *LlamaError.__subclasses__()]
+        for kind in kinds:
+            if kind.__name__ == self.kind and kind.__module__ in ("builtins", LlamaError.__module__):
+                return kind(self.message)
+        return ActorCrashed(f"the turn failed with {self.kind}: {self.message}")
 
 
 class Ended(Struct, tag="ended", omit_defaults=True):
@@ -104,6 +109,8 @@ class Journal:
         """The request that runs the turn here, or that waits for the lease in order to."""
         self.lease: Lease | None = None
         """Set while it runs here."""
+        self.is_attended = False
+        """By any worker, when the store was last asked."""
         self.attended_at = time.monotonic()
 
     @property
@@ -126,6 +133,7 @@ class Journal:
 
     def catch_up(self, state: State) -> None:
         self.is_cancelled |= state.is_cancelled
+        self.is_attended = state.is_attended
         for batch in () if self.lease else state.batches:
             if batch.position == len(self.records) and not self.is_over:
                 self.extend(decode(batch.records, list[Entry]))
@@ -143,33 +151,50 @@ class Journal:
 
 class Journals:
     def __init__(self, store: Store, *, keep_seconds: float, lease_seconds: float) -> None:
-        self.keep_seconds = keep_seconds
+        self.terms = Terms(int(lease_seconds * 1_000_000), int(keep_seconds * 1_000_000))
+        self._keep_seconds = keep_seconds
         self._database = store.database
         self._lease_seconds = lease_seconds
         self._open = WeakValueDictionary[str, Journal]()
+        self._standing_by: dict[Journal, Callable[[], None]] = {}
         self._unwritten: dict[Journal, list[Record]] = {}
         self._writing = anyio.Lock(fast_acquire=True)
         self._has_opened, self._has_recorded = Signal(), Signal()
 
-    def open(self, key: str, turn: str, request: str, state: State) -> Journal:
+    def open(self, turn: str, found: Found) -> Journal:
         """Readers of one turn share one copy."""
-        journal = self._open.get(key)
+        assert found.state
+        journal = self._open.get(found.key)
         if not journal or journal.is_over:
-            journal = self._open[key] = Journal(key, turn, decode(request, Asked))
+            journal = self._open[found.key] = Journal(found.key, turn, decode(found.request, Asked))
             self._has_opened.notify()
-        journal.catch_up(state)
+        journal.catch_up(found.state)
         return journal
+
+    def stand_by(self, journal: Journal, take_over: Callable[[], None]) -> None:
+        """Follow it even with no reader, and call this if its worker goes."""
+        self._standing_by[journal] = take_over
 
     async def begin(self, journal: Journal, lease: Lease) -> None:
         """Read what earlier workers wrote. Unless that ends the turn, it now runs here."""
         known = {journal.key: len(journal.records)}
 
         def work(transaction: Transaction) -> dict[str, State]:
-            journals.begin(transaction, journal.key, self.keep_seconds)
+            journals.begin(transaction, journal.key)
+            journals.attend(transaction, [journal.key], self.terms)
             return journals.read(transaction, known)
 
         self._apply(journal, (await self._database.run(work, "lease")).get(journal.key))
         journal.lease = None if journal.is_over else lease
+
+    async def leave(self, journal: Journal) -> None:
+        """This worker runs it no more. If it has not ended, others need not wait to take it over."""
+        await self.flush()  # The session's next turn has the same lease.
+        journal.runner = journal.lease = None
+        if not journal.ended:
+            leave = partial(journals.attend, keys=[journal.key], terms=Terms(0, self.terms.kept_microseconds))
+            with anyio.CancelScope(shield=True), suppress(StoreError):
+                await self._database.run(leave, "lease")
 
     def record(self, journal: Journal, record: Record) -> None:
         if not journal.is_over:
@@ -199,17 +224,22 @@ class Journals:
                     else:
                         journal.give_up(afresh(failure))
 
+    async def store_all(self, journal: Journal) -> None:
+        await self.flush()
+        if journal.error:
+            raise journal.error
+
     def ending(self, journal: Journal, ended: Ended) -> Callable[[Transaction], None]:
         """What a transaction that is fenced writes to end the turn."""
         stored = Ended(replace(ended.reply, value=None), ended.has_value, ended.failure)
         last = Batch(len(journal.records), encode([stored]))
-        return partial(journals.end, key=journal.key, last=last, keep_seconds=self.keep_seconds)
+        return partial(journals.end, key=journal.key, last=last, terms=self.terms)
 
     async def cancel(self, journal: Journal) -> None:
         ending, known = encode([Ended(Reply(finish_reason="cancelled"))]), {journal.key: len(journal.records)}
 
         def work(transaction: Transaction) -> dict[str, State]:
-            journals.cancel(transaction, journal.key, ending, self.keep_seconds)
+            journals.cancel(transaction, journal.key, ending, self.terms)
             return journals.read(transaction, known)
 
         self._apply(journal, (await self._database.run(work, "write")).get(journal.key))
@@ -239,6 +269,14 @@ class Journals:
             spent = time.monotonic() - began
             await anyio.sleep(min(max(POLL_SECONDS, spent / _POLL_SHARE_OF_TIME), 10 * POLL_SECONDS))
 
+    async def keep_attending(self) -> None:
+        while True:
+            await anyio.sleep(self._lease_seconds / RENEWALS_IN_A_LEASE)
+            if keys := [key for key, journal in self._open.items() if journal.runner]:
+                with suppress(StoreError):  # The leases' renewal fails too, and says so.
+                    attend = partial(journals.attend, keys=keys, terms=self.terms)
+                    await self._database.run(attend, "lease", urgent=True)
+
     async def keep_pruning(self) -> None:
         while True:
             try:
@@ -246,12 +284,13 @@ class Journals:
                     await self._database.run(journals.prune, "write")
             except StoreError as error:
                 log.warning("journals not pruned", reason=str(error))
-            await anyio.sleep(min(self.keep_seconds, _LONGEST_PRUNE_SECONDS))
+            await anyio.sleep(min(self._keep_seconds, _LONGEST_PRUNE_SECONDS))
 
     async def _poll(self) -> None:
         for journal in list(self._open.values()):
             if journal.is_over:
                 del self._open[journal.key]
+        self._standing_by = {each: call for each, call in self._standing_by.items() if not each.is_over}
         followed = list(self._open.values())
         known = {each.key: None if each.lease else len(each.records) for each in followed}
         try:
@@ -272,7 +311,9 @@ class Journals:
             journal.catch_up(state)
         except StoreError as error:
             journal.give_up(error)
-        if journal.runner or state.has_worker:
+        if not state.is_attended and (take_over := self._standing_by.pop(journal, None)):
+            take_over()
+        if journal.runner or state.is_attended:
             journal.attended_at = time.monotonic()
         elif time.monotonic() - journal.attended_at > self._lease_seconds:
             needs = "".join(f", and its {option}" for option in journal.asked.needs)

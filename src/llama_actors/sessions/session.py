@@ -119,6 +119,7 @@ class Session:
 
         Raises:
             ValueError: This id was used for another message, or for a turn that has been erased.
+            Overloaded: The queue is at `max_queue`. Nothing was stored.
 
         Example:
             turn = await chat.start("Refund order 7.", id="request-41", tools=[refund])

@@ -1,11 +1,13 @@
 """Started turns, which run on with no reader, and which any worker can read, cancel or carry on.
 
-No worker owns one. Each that is asked about it, and is able to run it, waits for the session's lease. It then
-finds the turn finished, or carries on from the journal.
+A worker that is asked about one, and is able to run it, stands by for as long as another attends it. Then it
+waits for the session's lease, and either finds the turn finished or carries on from the journal.
 """
 
 import hashlib
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import copy_context
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,22 +21,26 @@ from msgspec import Meta
 from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.tools import Ledger, Toolbox, parse_tools, result_of
 from llama_actors.constraints.constraint import ConstraintOptions
-from llama_actors.errors import ActorStopped, Overloaded, StoreError
-from llama_actors.generation.journal import Record, recover
+from llama_actors.engine.protocol import SHARED
+from llama_actors.errors import ActorStopped, StoreError
+from llama_actors.generation.journal import Record, RoundEnded, recover
 from llama_actors.generation.request import Request, joined
+from llama_actors.log import Logger
 from llama_actors.messages import Message, ToolCall, check_size, unanswered_calls
 from llama_actors.replies import Done, Event, Reply, Value
 from llama_actors.sessions.actor import OpenSession
 from llama_actors.sessions.journal import Asked, Ended, Failure, Journal, encode
-from llama_actors.sessions.ledger import StoredLedger
+from llama_actors.sessions.ledger import StoredLedger, earlier_result
 from llama_actors.sessions.store import journals, leases
 from llama_actors.sessions.store.database import Transaction
 from llama_actors.sessions.transcript import Transcript, TurnInfo
 from llama_actors.sessions.turns import Draft, NewTurn, as_far_as, parse_turn, with_defaults
 from llama_actors.validation import checked_text, converted
 
+log = Logger("llama_actors.session")
+
 _DECLINED = "Error: the user declined this call, so it was not run."
-_NOT_THE_TURNS_FAULT = (ActorStopped, Overloaded, StoreError)
+_NOT_THE_TURNS_FAULT = (ActorStopped, StoreError)
 """These leave a turn unfinished. Any other error is its ending."""
 
 
@@ -80,7 +86,7 @@ class Turn(Generic[Value]):
         """Wait for the turn to end. Cancelling this call does not cancel the turn.
 
         Raises:
-            ActorStopped, SessionConflict, StoreError, Overloaded: This worker can follow the turn no further.
+            ActorStopped, SessionConflict, StoreError: This worker can follow the turn no further.
                 Unless it was erased, `Session.start` or `Session.turn` carries it on.
             Exception: What the turn failed with. On other workers, a tool's own is an `ActorCrashed`.
         """
@@ -156,6 +162,8 @@ async def start(
     found: list[Journal] = []
 
     async def store_and_run(request: Request) -> None:
+        if session.engine == SHARED:
+            request.join_queue()  # Now, since a turn that has been stored is never refused.
         journal = await _find(session, id, asked)
         if not isinstance(journal, Journal):
             raise ValueError(f"turn {id!r} was erased from session {session.name!r}; use a new id")
@@ -194,16 +202,27 @@ async def resume(session: OpenSession, given_decisions: object, given: Mapping[s
     await session.refresh()
     caller = next((turn.id for turn in reversed(session.transcript.turns) if _calls_any(turn, decisions)), "")
     digest = hashlib.sha256(encode([caller, sorted(decisions.items())]).encode()).hexdigest()
+    inherited: Sequence[Record] = ()
     for attempt in count(1):
         identifier = f"resume-{digest[:16]}-{attempt}"
         if (journal := await _find(session, identifier)) is None:
             _decided_calls(session.transcript, decisions, code.tools)
-            journal = await _find(session, identifier, asked)
+            journal = await _find(session, identifier, asked, inherited)
         if isinstance(journal, Journal) and not (journal.ended and _gave_no_reply(journal.ended)):
             break
+        inherited = _up_to_last_calls(journal.records) if isinstance(journal, Journal) else ()
     assert isinstance(journal, Journal)
     _attend(session, journal, code)
     return Turn(session, journal, code)
+
+
+def _up_to_last_calls(records: Sequence[Record]) -> Sequence[Record]:
+    """Calls that the model went on to make may have run, so the next attempt must not make them afresh."""
+    rounds = ((at, record.reply) for at, record in enumerate(records, 1) if isinstance(record, RoundEnded))
+    ends = (
+        at for at, reply in rounds if reply.tool_calls and reply.finish_reason in ("tool_calls", "length")
+    )
+    return records[: max(ends, default=0)]
 
 
 def _gave_no_reply(ended: Ended) -> bool:
@@ -240,29 +259,40 @@ def _ask(session: OpenSession, given: Mapping[str, Any], **content: Any) -> tupl
 
 
 async def _find(
-    session: OpenSession, id: str, asked: Asked | None = None
+    session: OpenSession, id: str, asked: Asked | None = None, records: Sequence[Record] = ()
 ) -> Journal | Literal["erased"] | None:
-    """Given what was `asked`, a turn that is unknown is stored."""
-    home, request = session.home, encode(asked) if asked else None
-    match await home.store.find_turn(session.transcript.id, id, request, home.journals.keep_seconds):
-        case (key, str(stored), state) if state:
-            return home.journals.open(key, id, stored, state)
-        case TurnInfo() as turn:
-            return _from_history(turn, asked)
-        case None:
-            if asked:
-                await session.refresh()  # The session has been deleted, so this raises.
-            return None
-    return "erased"
+    """Given what was `asked`, a turn that is unknown is stored, with any records that it begins with."""
+    home = session.home
+    new = (
+        journals.New(encode(asked), encode(records) if records else None, home.journals.terms)
+        if asked
+        else None
+    )
+    found = await home.store.find_turn(session.transcript.id, id, new)
+    if isinstance(found, TurnInfo):
+        return _from_history(found, asked)
+    if found:
+        return home.journals.open(id, found) if found.state else "erased"
+    if asked:
+        await session.refresh()  # The session has been deleted, so this raises.
+    return None
 
 
 def _from_history(turn: TurnInfo, asked: Asked | None) -> Journal:
     """Of a turn with no journal, only the messages are known."""
     messages = list(turn.messages)
+    while (
+        asked
+        and asked.messages
+        and messages[0].role == "tool"
+        and messages[0] != asked.messages[0]
+        and messages[1:]
+    ):
+        del messages[0]  # `Draft.begin` put it there.
     question = max((at for at, message in enumerate(messages) if message.role == "user"), default=0)
     answers = tuple(dropwhile(lambda message: message.role != "assistant", messages[question:]))
     if asked and asked.messages and messages[: len(asked.messages)] == asked.messages:
-        answers = turn.messages[len(asked.messages) :]
+        answers = tuple(messages[len(asked.messages) :])
     said = [message for message in answers if message.role == "assistant"]
     reply: Reply = Reply(
         text="".join(message.content for message in said),
@@ -281,11 +311,21 @@ def _from_history(turn: TurnInfo, asked: Asked | None) -> Journal:
 
 
 def _needs_runner(session: OpenSession, journal: Journal, code: Code) -> bool:
-    """Ending a cancelled turn takes neither its code nor its model."""
+    """Whether this worker should run it now. If it could but another attends it, this one stands by."""
+
+    def take_over() -> None:
+        with suppress(ActorStopped, RuntimeError):  # It cannot join the line, so its readers will be told.
+            _attend(session, journal, code)
+
     asked, home = journal.asked, session.home
     has_code = all(getattr(code, option) is not None for option in asked.needs)
     is_able = has_code and asked.model == home.model_key and home.responder.requests.takes_work
-    return not (journal.is_over or journal.runner) and (is_able or journal.is_cancelled)
+    # Ending a cancelled turn takes neither its code nor its model.
+    if journal.is_over or journal.runner or not (is_able or journal.is_cancelled):
+        return False
+    if journal.is_attended:
+        home.journals.stand_by(journal, partial(copy_context().run, take_over))
+    return not journal.is_attended
 
 
 def _attend(session: OpenSession, journal: Journal, code: Code) -> None:
@@ -319,19 +359,18 @@ class _Run:
         self._journals = session.home.journals
         self._code = code
         self._draft: Draft | None = None
-        self._owners = [journal.key]
 
     def record(self, record: Record) -> None:
         self._journals.record(self._journal, record)
 
     async def run(self, request: Request) -> None:
-        journal, failure = self._journal, None
+        session, journal, failure = self._session, self._journal, None
         journal.runner = request
         try:
             try:
                 with request.cancellable():
-                    await self._session.acquire(request)
-                    await self._journals.begin(journal, self._session.lease)
+                    await session.acquire(request)
+                    await self._journals.begin(journal, session.lease)
                     if journal.lease:
                         await self._answer(request)
             except Exception as error:
@@ -341,44 +380,56 @@ class _Run:
             if journal.lease:
                 await self._end(request, failure)
         except Exception as error:
+            log.warning(
+                "started turn left unfinished", session=session.lease.session, reason=type(error).__name__
+            )
             journal.give_up(error)
         finally:
-            await self._journals.flush()  # The session's next turn has the same lease.
-            journal.runner = journal.lease = None
+            await self._journals.leave(journal)
             journal.give_up(ActorStopped(f"this worker stopped running turn {journal.turn!r}"))
 
     async def _answer(self, request: Request) -> None:
         session, journal, asked = self._session, self._journal, self._journal.asked
         if not asked.decisions:
-            self._draft = Draft(session, session.transcript, asked.messages)
+            self._draft = await Draft.begin(session, session.transcript, asked.messages)
         if journal.is_cancelled:
             request.cancel()
             return
+        if session.engine == SHARED:
+            request.join_queue(may_refuse=False)
         options = asked.options | {option: getattr(self._code, option) for option in asked.needs}
         options["logit_bias"] = {int(token): bias for token, bias in options.get("logit_bias", {}).items()}
         turn = parse_turn(session, asked.messages, options)
-        self._draft = self._draft or Draft(session, session.transcript, await self._decide(request, turn))
-        request.recorder, self.ledger = self, self._ledger_of(journal.key)
+        # What a resume has run belongs to the turn that made the calls, so that later attempts find it.
+        owner = (asked.decisions and session.transcript.caller_id()) or journal.key
+        request.recorder, self.ledger = self, StoredLedger(session, journal, owner)
+        self._draft = self._draft or Draft(
+            session, session.transcript, await self._decide(request, turn, owner)
+        )
         await self._draft.answer(request, turn, recover(journal.records))
 
-    async def _decide(self, request: Request, turn: NewTurn) -> list[Message]:
+    async def _decide(self, request: Request, turn: NewTurn, owner: str) -> list[Message]:
         """The pending calls' results. What an earlier attempt has run counts, whatever is decided now."""
-        transcript, decisions = self._session.transcript, self._journal.asked.decisions
-        calls = _decided_calls(transcript, decisions, toolbox := turn.options.shaping.toolbox)
-        self._owners.append(caller := transcript.turns[transcript.last_reply()].id)
-        ledger, approved = self._ledger_of(caller), [call for call in calls if decisions[call.id] is True]
-        ran = await request.run_when_awaited(partial(toolbox.run, approved, ledger)) if toolbox else []
+        decisions, toolbox = self._journal.asked.decisions, turn.options.shaping.toolbox
+        calls = _decided_calls(self._session.transcript, decisions, toolbox)
+        approved = [call for call in calls if decisions[call.id] is True]
+        with request.out_of_queue():
+            ran = (
+                await request.run_when_awaited(partial(toolbox.run, approved, self.ledger)) if toolbox else []
+            )
         results = {result.tool_call_id: result for result in ran}
         for call in calls:
             if (decision := decisions[call.id]) is not True:
-                earlier = await ledger.earlier_result(call) if decision is False else decision
-                results[call.id] = result_of(call, _DECLINED if earlier is None else earlier)
+                earlier = await earlier_result(self._session, owner, call)
+                decided = _DECLINED if decision is False else decision
+                results[call.id] = result_of(call, decided if earlier is None else earlier)
         return [results[call.id] for call in calls]
 
     async def _end(self, request: Request, failure: Exception | None) -> None:
         session, journal = self._session, self._journal
-        await self._store_records()
+        await self._journals.store_all(journal)
         if failure:
+            log.warning("started turn failed", session=session.lease.session, reason=type(failure).__name__)
             reply = joined(request.rounds) if request.rounds else Reply(finish_reason="error")
         elif request.cancelled:
             reply = as_far_as(journal.events, recover(journal.records).rounds)
@@ -391,25 +442,14 @@ class _Run:
         write_ending = self._journals.ending(journal, ended)
 
         def write(transaction: Transaction) -> None:
-            if not draft:
+            if not draft:  # A commit is fenced already.
                 leases.fence(transaction, session.lease)
             write_ending(transaction)
-            # While calls are still pending, what has run must be remembered for the next attempt.
-            journals.forget_tool_runs(transaction, session.lease.session, self._owners[: 2 if draft else 1])
+            journals.forget_tool_runs(transaction, session.lease.session, [journal.key])
 
         if draft:
-            await session.revise(draft.change(journal.turn, reply), write)
+            await draft.commit(journal.turn, reply, write)
         else:
             await session.home.store.database.run(write, "write")
         journal.error = failure
         journal.extend([ended])
-
-    def _ledger_of(self, owner: str) -> StoredLedger:
-        return StoredLedger(
-            self._session.home.store.database, self._session.lease, owner, self._store_records
-        )
-
-    async def _store_records(self) -> None:
-        await self._journals.flush()
-        if self._journal.error:
-            raise self._journal.error

@@ -95,7 +95,7 @@ class Transcript:
 
     @property
     def pending_calls(self) -> tuple[ToolCall, ...]:
-        return unanswered_calls(self.messages(self.last_reply()))
+        return unanswered_calls(self.messages(self._last_reply()))
 
     @classmethod
     def of(cls, messages: Sequence[Message]) -> "Transcript":
@@ -128,7 +128,11 @@ class Transcript:
         """Counted from the end, so that a turn costs what its window holds, however long the history."""
         return self._turn_messages - _count(self.turns[first_turn:])
 
-    def last_reply(self) -> int:
+    def caller_id(self) -> str | None:
+        """That of the turn whose calls are pending."""
+        return self.turns[self._last_reply()].id if self.pending_calls else None
+
+    def _last_reply(self) -> int:
         """The last turn that holds more than the results of calls."""
         turns = reversed(range(len(self.turns)))
         return next((at for at in turns if any(each.role != "tool" for each in self.turns[at].messages)), 0)

@@ -1,7 +1,7 @@
 """A turn's life: take the lease, answer from the latest history, and commit all of it or none."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 
 from llama_actors.chat.prompts import Prompt, Shaping
+from llama_actors.chat.tools import result_of
 from llama_actors.errors import ContextOverflow, StoreError
 from llama_actors.generation.answer import text_of
 from llama_actors.generation.journal import Recovered
@@ -19,7 +20,10 @@ from llama_actors.log import Logger
 from llama_actors.messages import Conversation, Message
 from llama_actors.replies import Part, Reasoning, Reply, Text
 from llama_actors.sessions.actor import OpenSession
+from llama_actors.sessions.ledger import earlier_result
 from llama_actors.sessions.options import OnCancel
+from llama_actors.sessions.store import journals
+from llama_actors.sessions.store.database import Transaction
 from llama_actors.sessions.transcript import (
     Change,
     Transcript,
@@ -78,7 +82,7 @@ async def _take_turn(session: OpenSession, turn: NewTurn, request: Request) -> R
             if turn.answers_again:
                 earlier, question = earlier.before_last_question()
                 sent = question[:-1] + sent if sent else question
-            draft = Draft(session, earlier, sent)
+            draft = await Draft.begin(session, earlier, sent)
             await draft.answer(request, turn)
         reply = request.reply()
         if request.cancelled and turn.keeps_cancelled:
@@ -86,7 +90,7 @@ async def _take_turn(session: OpenSession, turn: NewTurn, request: Request) -> R
             reply = as_far_as(read, request.rounds)
         if draft and reply.messages and (turn.keeps_cancelled or not request.cancelled):
             reply = replace(reply, trimmed_messages=draft.trimmed_messages)
-            await session.revise(draft.change(new_turn_id(), reply))
+            await draft.commit(new_turn_id(), reply)
         return reply
     except StoreError as error:
         error.reply = reply or (joined(request.rounds) if request.rounds else Reply(finish_reason="error"))
@@ -103,6 +107,17 @@ class Draft:
         self._keep = len(earlier.turns)
         self._sent = sent
         self._window = earlier.window
+        self._caller = earlier.caller_id()
+
+    @classmethod
+    async def begin(cls, session: OpenSession, earlier: Transcript, sent: list[Message]) -> "Draft":
+        """If a `resume` ran a pending call and then broke off, the model is told, whatever comes next."""
+        answered, results = {message.tool_call_id for message in sent}, []
+        for call in earlier.pending_calls:
+            if call.id not in answered:
+                result = await earlier_result(session, earlier.caller_id() or "", call)
+                results += [] if result is None else [result_of(call, result)]
+        return cls(session, earlier, results + sent)
 
     async def answer(self, request: Request, turn: NewTurn, recovered: Recovered | None = None) -> None:
         session, shown = self._session, self._sent
@@ -120,12 +135,20 @@ class Draft:
             request, turn.options, make_prompt, session.engine, self._earlier.id, recovered
         )
 
-    def change(self, identifier: str, reply: Reply) -> Change:
+    async def commit(
+        self, identifier: str, reply: Reply, also: Callable[[Transaction], None] | None = None
+    ) -> None:
+        def write_rest(transaction: Transaction) -> None:
+            if self._caller:
+                journals.forget_tool_results(transaction, self._earlier.id, self._caller)
+            if also:
+                also(transaction)
+
         if self._window[0] > self._earlier.window[0]:
             log.info("history trimmed", session=self._earlier.id, messages=self.trimmed_messages)
         messages = (*self._sent, *deepcopy(reply.messages))
         turn = TurnInfo(messages, id=identifier, finish_reason=reply.finish_reason)
-        return Change(self._earlier.system, self._keep, [turn], self._window)
+        await self._session.revise(Change(self._earlier.system, self._keep, [turn], self._window), write_rest)
 
     async def _choose_window(
         self, request: Request, new: list[Message], shaping: Shaping, max_tokens: int | None

@@ -17,7 +17,7 @@ from llama_actors.errors import StoreError
 from llama_actors.messages import as_dict, as_messages
 from llama_actors.sessions.store import journals, leases
 from llama_actors.sessions.store.address import Address, PostgresUrl
-from llama_actors.sessions.store.database import Database, Mode, Row, Transaction
+from llama_actors.sessions.store.database import Database, Row, Transaction
 from llama_actors.sessions.store.leases import Lease
 from llama_actors.sessions.store.sqlite import Sqlite
 from llama_actors.sessions.transcript import LONGEST_NAME, Change, Transcript, TurnInfo, Update
@@ -58,7 +58,9 @@ class Store:
         query = "SELECT 1 FROM sessions WHERE name = ?"
         return await self.database.run(lambda transaction: transaction.row(query, name) is not None)
 
-    async def find(self, prefix: str, limit: int, after: tuple[int, int] | None) -> list[SessionInfo]:
+    async def find(
+        self, prefix: str, limit: int, after: tuple[int, int] | None, unfinished: bool
+    ) -> list[SessionInfo]:
         def read(transaction: Transaction) -> list[SessionInfo]:
             names = prefix, prefix + chr(sys.maxunicode) * (LONGEST_NAME - len(prefix))
             query = "SELECT count(*) FROM (SELECT 1 FROM sessions WHERE name BETWEEN ? AND ? LIMIT ?) AS few"
@@ -68,6 +70,7 @@ class Store:
             rows = transaction.rows(
                 "SELECT number, name, metadata, turns, created, updated FROM sessions "
                 f"WHERE ({updated}, number) < (?, ?) {f'AND {name} BETWEEN ? AND ?' if prefix else ''} "
+                f"{'AND id IN (SELECT session FROM journals WHERE ended = 0)' if unfinished else ''} "
                 f"ORDER BY {updated} DESC, number DESC LIMIT ?",
                 *(after or (sys.maxsize, 0)),
                 *(names if prefix else ()),
@@ -125,7 +128,7 @@ class Store:
         return await self.database.run(partial(leases.renew, leases=held), "lease", urgent=True)
 
     async def release(self, lease: Lease) -> None:
-        await self.database.run(partial(leases.release, lease=lease), "lease")
+        await self.database.run(partial(leases.release, lease=lease), "write")
 
     async def revise(
         self,
@@ -140,7 +143,8 @@ class Store:
         revision = transcript.revision + 1
 
         def write(transaction: Transaction) -> Update:
-            row = transaction.row("SELECT {now} FROM sessions WHERE id = ? {lock}", lease.session)
+            query = "SELECT {now} FROM sessions WHERE id = ? AND revision = ? {lock}"
+            row = transaction.row(query, lease.session, revision - 1)
             if not (row and leases.release(transaction, lease)):
                 raise leases.lost()
             if dropped:
@@ -186,28 +190,21 @@ class Store:
         return await self.database.run(write, "erase")
 
     async def find_turn(
-        self, session: str, turn: str, request: str | None, keep_seconds: float
-    ) -> tuple[str, str | None, journals.State | None] | TurnInfo | None:
-        """A journal's key, request and state; or else the turn as the history has it.
+        self, session: str, turn: str, new: journals.New | None = None
+    ) -> journals.Found | TurnInfo | None:
+        """A turn's journal, or else the turn as the history has it, or else a new journal if one is given."""
 
-        If there is neither, a `request` begins a journal. `None` is also for a session that is gone.
-        """
-
-        def work(transaction: Transaction) -> tuple[str, str | None, journals.State | None] | TurnInfo | None:
-            if request and not transaction.row("SELECT 1 FROM sessions WHERE id = ? {lock}", session):
+        def work(transaction: Transaction) -> journals.Found | TurnInfo | None:
+            if new and not transaction.row("SELECT 1 FROM sessions WHERE id = ? {keep}", session):
                 return None
             if found := journals.find(transaction, session, turn):
-                return *found, journals.read(transaction, {found[0]: 0}).get(found[0])
+                return found
             query = f"SELECT {_TURN_COLUMNS} FROM turns WHERE session = ? AND id = ?"
             if row := transaction.row(query, session, turn):
                 return _turn_of(row)
-            if not request:
-                return None
-            key = journals.create(transaction, session, turn, request, keep_seconds)
-            return key, request, journals.State(is_cancelled=False, has_worker=True)
+            return journals.create(transaction, session, turn, new) if new else None
 
-        mode: Mode = "write" if request else "read"
-        return await self.database.run(work, mode)
+        return await self.database.run(work, "write" if new else "read")
 
     def _update(
         self, transaction: Transaction, name: str, session: str, version: tuple[int, int], lock: bool = False

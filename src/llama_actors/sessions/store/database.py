@@ -64,6 +64,7 @@ SCHEMA = (
         turn {text} NOT NULL,
         created BIGINT NOT NULL,
         expires BIGINT NOT NULL,
+        attended_until BIGINT NOT NULL,             -- Renewed by a worker that runs it, or has it in line.
         begun INTEGER NOT NULL DEFAULT 0,
         cancelled INTEGER NOT NULL DEFAULT 0,
         ended INTEGER NOT NULL DEFAULT 0,
@@ -71,6 +72,7 @@ SCHEMA = (
         UNIQUE (session, turn)
     )""",
     "CREATE INDEX journals_by_expiry ON journals (expires)",
+    "CREATE INDEX unfinished_journals ON journals (session) WHERE ended = 0",
     """CREATE TABLE records (
         journal {text} NOT NULL REFERENCES journals (key) ON DELETE CASCADE,
         position BIGINT NOT NULL,                   -- Of the first in the batch.
@@ -89,7 +91,8 @@ SCHEMA = (
 
 class Transaction(ABC):
     placeholders: ClassVar[Mapping[str, str]]
-    """`now` is the time, `lock` locks the rows of a SELECT, and `among` tests against a list of texts."""
+    """`now` is the time, and `among` tests against a list of texts. After a SELECT, `lock` keeps other
+    writers from its rows, and `keep` only keeps them from being deleted."""
 
     @abstractmethod
     def rows(self, statement: str, *values: object) -> list[Row]: ...
@@ -97,6 +100,10 @@ class Transaction(ABC):
     @abstractmethod
     def run(self, statement: str, *values: object) -> int:
         """Return how many rows it changed."""
+
+    @abstractmethod
+    def wait_for_disk(self) -> None:
+        """Keep a crash that other workers survive from undoing this work on a lease."""
 
     def row(self, statement: str, *values: object) -> Row | None:
         return next(iter(self.rows(statement, *values)), None)

@@ -13,9 +13,7 @@ from llama_actors.sessions.store.database import Transaction
 from llama_actors.sessions.store.leases import Lease
 
 _PRUNED_AT_ONCE = 200
-_HAS_WORKER = (
-    "EXISTS (SELECT 1 FROM leases WHERE leases.session = journals.session AND leases.expires > {now})"
-)
+_IS_EXPIRED = "expires < {now} AND attended_until < {now}"
 
 
 class Batch(NamedTuple):
@@ -23,31 +21,51 @@ class Batch(NamedTuple):
     records: str
 
 
+class Terms(NamedTuple):
+    """How long a worker's attendance lasts, and how long a journal is kept."""
+
+    attended_microseconds: int
+    kept_microseconds: int
+
+
+class New(NamedTuple):
+    request: str
+    records: str | None
+    """Any that it begins with."""
+    terms: Terms
+
+
 @dataclass(slots=True)
 class State:
     is_cancelled: bool
-    has_worker: bool
-    """Whether a live worker holds or awaits the session's lease."""
+    is_attended: bool
+    """Whether a live worker runs it, or has it in line. Unlike a lease, this guarantees nothing."""
     batches: list[Batch] = field(default_factory=list)
 
 
-def find(transaction: Transaction, session: str, turn: str) -> tuple[str, str | None] | None:
-    """Return the journal's key, and its request unless that was erased."""
+class Found(NamedTuple):
+    key: str
+    request: str
+    state: State | None
+    """`None` if the turn has been erased."""
+
+
+def find(transaction: Transaction, session: str, turn: str) -> Found | None:
     row = transaction.row("SELECT key, request FROM journals WHERE session = ? AND turn = ?", session, turn)
-    return (row[0], row[1]) if row else None
+    return Found(row[0], row[1], read(transaction, {row[0]: 0}).get(row[0])) if row else None
 
 
-def create(transaction: Transaction, session: str, turn: str, request: str, keep_seconds: float) -> str:
-    transaction.run(
-        "INSERT INTO journals (key, session, turn, request, created, expires) "
-        "VALUES (?, ?, ?, ?, {now}, {now} + ?)",
-        key := secrets.token_hex(16),
-        session,
-        turn,
-        request,
-        int(keep_seconds * 1_000_000),
+def create(transaction: Transaction, session: str, turn: str, new: New) -> Found | None:
+    """Its creator is to attend it, unless another worker has just created it."""
+    statement = (
+        "INSERT INTO journals (key, session, turn, request, begun, created, attended_until, expires) "
+        "VALUES (?, ?, ?, ?, ?, {now}, {now} + ?, {now} + ?) ON CONFLICT DO NOTHING"
     )
-    return key
+    key, batches = secrets.token_hex(16), [Batch(0, new.records)] if new.records else []
+    if not transaction.run(statement, key, session, turn, new.request, len(batches), *new.terms):
+        return find(transaction, session, turn)
+    transaction.insert("records (journal, position, batch)", [(key, *batch) for batch in batches])
+    return Found(key, new.request, State(is_cancelled=False, is_attended=False, batches=batches))
 
 
 def unfinished(transaction: Transaction, session: str) -> list[str]:
@@ -58,21 +76,29 @@ def unfinished(transaction: Transaction, session: str) -> list[str]:
 def read(transaction: Transaction, known: Mapping[str, int | None]) -> dict[str, State]:
     """Those that still exist, each with the records after so many that are known. `None` wants none."""
     query = (
-        f"SELECT key, cancelled, {_HAS_WORKER}, (SELECT max(position) FROM records WHERE journal = key) "
+        "SELECT key, cancelled, attended_until > {now}, "
+        "(SELECT max(position) FROM records WHERE journal = key) "
         "FROM journals WHERE key {among} AND request IS NOT NULL"
     )
     states = {}
-    for key, cancelled, has_worker, last in transaction.rows(query, list(known)):
-        state = states[key] = State(bool(cancelled), bool(has_worker))
+    for key, cancelled, is_attended, last in transaction.rows(query, list(known)):
+        state = states[key] = State(bool(cancelled), bool(is_attended))
         if last is not None and (position := known[key]) is not None and last >= position:
             query = "SELECT position, batch FROM records WHERE journal = ? AND position >= ? ORDER BY 1"
             state.batches = [Batch(*row) for row in transaction.rows(query, key, position)]
     return states
 
 
-def begin(transaction: Transaction, key: str, keep_seconds: float) -> None:
-    statement = "UPDATE journals SET begun = 1, expires = {now} + ? WHERE key = ? AND ended = 0"
-    transaction.run(statement, int(keep_seconds * 1_000_000), key)
+def attend(transaction: Transaction, keys: list[str], terms: Terms) -> None:
+    statement = (
+        "UPDATE journals SET attended_until = {now} + ?, expires = {now} + ? WHERE key {among} AND ended = 0"
+    )
+    transaction.run(statement, *terms, keys)
+
+
+def begin(transaction: Transaction, key: str) -> bool:
+    """Return false if it was cancelled. A cancel that comes later waits for this transaction."""
+    return transaction.run("UPDATE journals SET begun = 1 WHERE key = ? AND cancelled = 0", key) > 0
 
 
 def append(transaction: Transaction, batches: Sequence[tuple[Lease, str, Batch]]) -> set[str]:
@@ -83,18 +109,18 @@ def append(transaction: Transaction, batches: Sequence[tuple[Lease, str, Batch]]
     return held
 
 
-def end(transaction: Transaction, key: str, last: Batch, keep_seconds: float) -> None:
-    statement = "UPDATE journals SET ended = 1, expires = {now} + ? WHERE key = ?"
-    transaction.run(statement, int(keep_seconds * 1_000_000), key)
+def end(transaction: Transaction, key: str, last: Batch, terms: Terms) -> None:
+    statement = "UPDATE journals SET ended = 1, attended_until = 0, expires = {now} + ? WHERE key = ?"
+    transaction.run(statement, terms.kept_microseconds, key)
     transaction.insert("records (journal, position, batch)", [(key, *last)])
 
 
-def cancel(transaction: Transaction, key: str, ending: str, keep_seconds: float) -> None:
+def cancel(transaction: Transaction, key: str, ending: str, terms: Terms) -> None:
     """A turn that no worker has begun ends here. Any other is ended by whoever holds the lease."""
     if transaction.run("UPDATE journals SET cancelled = 1 WHERE key = ? AND ended = 0", key) and (
         transaction.row("SELECT 1 FROM journals WHERE key = ? AND begun = 0", key)
     ):
-        end(transaction, key, Batch(0, ending), keep_seconds)
+        end(transaction, key, Batch(0, ending), terms)
 
 
 def erase(transaction: Transaction, session: str, turns: list[str]) -> None:
@@ -109,13 +135,13 @@ def erase(transaction: Transaction, session: str, turns: list[str]) -> None:
 
 def expired(transaction: Transaction) -> list[tuple[str, str]]:
     """Some of them, with their sessions."""
-    query = f"SELECT key, session FROM journals WHERE expires < {{now}} AND (ended = 1 OR NOT {_HAS_WORKER})"
-    return [(key, session) for key, session in transaction.rows(f"{query} LIMIT ?", _PRUNED_AT_ONCE)]
+    query = f"SELECT key, session FROM journals WHERE {_IS_EXPIRED} LIMIT ?"
+    return [(key, session) for key, session in transaction.rows(query, _PRUNED_AT_ONCE)]
 
 
 def prune(transaction: Transaction) -> None:
     for key, session in expired(transaction):
-        if transaction.run("DELETE FROM journals WHERE key = ? AND expires < {now}", key):
+        if transaction.run(f"DELETE FROM journals WHERE key = ? AND {_IS_EXPIRED}", key):
             forget_tool_runs(transaction, session, [key])
 
 
@@ -133,6 +159,11 @@ def note_tool_run(transaction: Transaction, lease: Lease, owner: str, call: str,
         "ON CONFLICT (session, owner, call) DO UPDATE SET result = excluded.result"
     )
     transaction.run(statement, lease.session, owner, call, result)
+
+
+def forget_tool_results(transaction: Transaction, session: str, owner: str) -> None:
+    """Once the history has them. If that is rewound, the text must go, but the calls must not run again."""
+    transaction.run("UPDATE tool_runs SET result = NULL WHERE session = ? AND owner = ?", session, owner)
 
 
 def forget_tool_runs(transaction: Transaction, session: str, owners: list[str]) -> None:

@@ -2,6 +2,9 @@
 
 Only a live worker renews its place, and whoever waits removes places that have expired. Every write checks
 that the writer's place is still there, so a worker that was passed over can write nothing more.
+
+A crash may undo the taking of a place, which only fences its owner. It must never undo a removal, which would
+put someone ahead of the holder. So removals wait for the disk.
 """
 
 from collections.abc import Collection
@@ -37,6 +40,7 @@ def acquire(transaction: Transaction, lease: Lease) -> bool:
         # Its holder may renew it first, so the line is read again.
         statement = "DELETE FROM leases WHERE session = ? AND token != ? AND expires < {now}"
         transaction.run(statement, lease.session, lease.token)
+        transaction.wait_for_disk()
         line = transaction.rows(query, lease.session)
     transaction.run(
         "INSERT INTO leases (token, session, place, expires) VALUES (?, ?, ?, {now} + ?) "

@@ -55,6 +55,7 @@ class _Transaction(Transaction):
     placeholders: ClassVar = {
         "now": "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
         "lock": "FOR NO KEY UPDATE",
+        "keep": "FOR KEY SHARE",
         "among": "= ANY(?)",
         "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
         "text": 'TEXT COLLATE "C"',
@@ -68,6 +69,9 @@ class _Transaction(Transaction):
 
     def run(self, statement: str, *values: object) -> int:
         return self._execute(statement, values).rowcount
+
+    def wait_for_disk(self) -> None:
+        self._connection.execute("SET LOCAL synchronous_commit TO DEFAULT")
 
     def _execute(self, statement: str, values: Row) -> psycopg.Cursor:
         query = statement.format_map(self.placeholders).replace("?", "%s")
@@ -198,7 +202,9 @@ class Postgres(Database):
 
 def _settings_of(url: PostgresUrl) -> dict[str, Any]:
     with suppress(psycopg.Error, UnicodeError):  # Its message may quote the password.
-        return conninfo_to_dict(url.text)
+        settings = conninfo_to_dict(url.text)
+        if not str(settings.get("port", "")).strip("0123456789,"):  # With no @host, the password is there.
+            return settings
     raise StoreError(
         "the store's URL is not valid; write it as postgresql://user:password@host:port/database?key=value, "
         "with libpq's keys, and percent-encode any % or & inside a part"

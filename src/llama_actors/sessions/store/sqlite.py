@@ -68,6 +68,7 @@ class _Transaction(Transaction):
     placeholders: ClassVar = {
         "now": "microseconds()",
         "lock": "",  # A write locks the whole file.
+        "keep": "",
         "among": "IN (SELECT value FROM json_each(?))",
         "serial": "INTEGER PRIMARY KEY",
         "text": "TEXT",
@@ -81,6 +82,9 @@ class _Transaction(Transaction):
 
     def run(self, statement: str, *values: object) -> int:
         return self._execute(statement, values).rowcount
+
+    def wait_for_disk(self) -> None:
+        """Only a crash of the whole machine can undo a commit, and no worker survives that."""
 
     def _execute(self, statement: str, values: Row) -> sqlite3.Cursor:
         bound = [json.dumps(value) if isinstance(value, list) else value for value in values]
