@@ -76,10 +76,14 @@ struct Stored {
 
     Floats operator()(int row, unsigned at) const { return in_block(row, at - at % block, at % block); }
     Floats in_block(int row, unsigned start, int at) const {
-        const char* bytes = rows[row] + offset(start);
-        if constexpr (format == Format::f16) return load_halves(bytes);
-        return load_bytes(bytes + 2 + at) * load_halves(bytes)[0];
+        if constexpr (format == Format::f16) return unscaled(row, start, at);
+        return unscaled(row, start, at) * scale(row, start);
     }
+    Floats unscaled(int row, unsigned start, int at) const {
+        const char* bytes = rows[row] + offset(start);
+        return format == Format::f16 ? load_halves(bytes) : load_bytes(bytes + 2 + at);
+    }
+    float scale(int row, unsigned start) const { return load_halves(rows[row] + offset(start))[0]; }
 
     // GCC drops a call that only prefetches, unless it has been inlined.
     [[gnu::always_inline]] void prefetch(int row, int at, int count) const {
@@ -111,7 +115,8 @@ inline void multiply_block(Matrix a, auto b, Matrix c, int depth, int at, bool a
     }
 }
 
-template <int rows, int vectors = block_vectors>
+// Few rows take more vectors, or each sum would wait for its own last addition.
+template <int rows, int vectors = rows <= 3 ? 4 : block_vectors>
 inline void multiply_rows(Matrix a, auto b, Matrix c, int depth, int width, bool add, int at = 0) {
     for (; at + vectors * lanes <= width; at += vectors * lanes) {
         multiply_block<rows, vectors>(a, b, c, depth, at, add);
@@ -130,6 +135,29 @@ void multiply(Matrix a, auto b, Matrix c, int count, int depth, int width, bool 
     }
 }
 
+// Adds the products of one block of each of some stored rows, from `column` on, with each row of a.
+template <int rows, int columns>
+[[gnu::always_inline]] inline void add_block(Matrix a, auto b, int column, int start, Floats* products) {
+    if constexpr (rows == 1 && b.block > lanes) {  // Scaling the sum is then less work than each vector.
+        UNROLLED for (int i = 0; i < columns; ++i) {
+            b.prefetch(column + i, start, 1);
+            Floats sum = a(0, start) * b.unscaled(column + i, start, 0);
+            UNROLLED for (int at = lanes; at < b.block; at += lanes)
+                sum += a(0, start + at) * b.unscaled(column + i, start, at);
+            products[i] += sum * b.scale(column + i, start);
+        }
+        return;
+    }
+    UNROLLED for (int at = 0; at < b.block; at += lanes) {
+        UNROLLED for (int i = 0; i < columns; ++i) {
+            const Floats stored = b.in_block(column + i, start, at);
+            if (at == 0) b.prefetch(column + i, start, 1);
+            UNROLLED for (int r = 0; r < rows; ++r)
+                products[r * columns + i] += a(r, start + at) * stored;
+        }
+    }
+}
+
 // c = a . transposed(b), where a is `count` by `depth` and b is `width` by `depth`. It reads b as it is
 // stored, which is best for a few rows. Up to a vector's worth of dot products go together.
 template <int rows = 4>
@@ -141,14 +169,7 @@ void dot_products(Matrix a, auto b, Matrix c, int count, int depth, int width) {
             UNROLLED for (int i = 0; i < lanes; ++i)
                 products[i] = Floats{};
             for (int start = 0; start < depth; start += b.block) {
-                UNROLLED for (int at = 0; at < b.block; at += lanes) {
-                    UNROLLED for (int i = 0; i < columns; ++i) {
-                        const Floats stored = b.in_block(column + i, start, at);
-                        if (at == 0) b.prefetch(column + i, start, 1);
-                        UNROLLED for (int r = 0; r < rows; ++r)
-                            products[r * columns + i] += a(r, start + at) * stored;
-                    }
-                }
+                add_block<rows, columns>(a, b, column, start, products);
             }
             float sums[lanes];
             store(sums, sums_of(products));
