@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.harness import Contenders, Figures, Goal, Round, Setup, workload
 from benchmarks.peers import open_ours
-from llama_actors import Model, Session, open_model
+from llama_actors import Message, Model, Session, open_model
 from llama_actors.actors.tasks import run_together
 from llama_actors.testing import Script
 from tests.support.postgres import running_server
@@ -22,9 +22,9 @@ from tests.support.postgres import running_server
 _STORES = "SQLite", "PostgreSQL"
 _FEW, _MANY = "1,000 sessions", "100,000 sessions"
 _COSTS = "opening", "a page", "a page of one user's"
-_CHATS_OF_A_USER, _PAGE, _SAMPLES, _AT_ONCE = 25, 20, 40, 32
+_CHATS_OF_A_USER, _PAGE, _SAMPLES, _AT_ONCE = 25, 20, 200, 8
 _MEMORY = "memory after all, over that after a fifth"
-_STREAMS, _TOKENS = 64, 32
+_STREAMS, _TOKENS = 64, 64
 
 
 @contextmanager
@@ -60,17 +60,20 @@ async def milliseconds(call: Callable[[int], Awaitable[object]], numbers: range)
     return 1000 * median(seconds)
 
 
-def stored_sessions(kind: str) -> Contenders:
+def stored_sessions(kind: str, *, takes_turns: bool) -> Contenders:
     @asynccontextmanager
     async def among(sessions: int) -> AsyncIterator[Round]:
         def user(number: int) -> str:
             return f"user {number % (sessions // _CHATS_OF_A_USER)}/"
 
-        async def open_chat(model: Model, number: int) -> Session:
-            return await model.session(f"{user(number)}{number}", metadata={"title": "A greeting"})
+        async def open_chat(model: Model, number: int, **options: Any) -> Session:
+            return await model.session(f"{user(number)}{number}", metadata={"title": "A greeting"}, **options)
 
-        async def take_turn(number: int) -> None:
-            await (await open_chat(writer, number)).send("Hi")
+        async def add_chat(number: int) -> None:
+            if takes_turns:
+                await (await open_chat(writer, number)).send("Hi")
+            else:
+                await open_chat(writer, number, messages=[Message("user", "Hi"), Message("assistant", "A")])
 
         async def play(number: int) -> Figures:
             async with open_model(script, **files) as model:
@@ -81,18 +84,17 @@ def stored_sessions(kind: str) -> Contenders:
                 )
                 sample = range(number, sessions, sessions // _SAMPLES + 1)
                 costs = [await milliseconds(call, sample) for call in calls]
-            return {f"{name}, ms": cost for name, cost in zip(_COSTS, costs, strict=True)} | memory
+            figures = {f"{name}, ms": cost for name, cost in zip(_COSTS, costs, strict=True)}
+            return figures | {_MEMORY: levels[-1] / levels[0]}
 
+        script, levels = Script("A"), []
         with new_store(kind) as files:
-            script = Script("A")
-            async with open_model(script, slots=_AT_ONCE, context_size=128, **files) as writer:
-                levels = []
+            async with open_model(script, slots=4, context_size=128, **files) as writer:
                 for fifth in range(5):
-                    await for_each(range(fifth * sessions // 5, (fifth + 1) * sessions // 5), take_turn)
-                    script._replies.prompts.clear()  # It keeps them all, for tests.
+                    await for_each(range(fifth * sessions // 5, (fifth + 1) * sessions // 5), add_chat)
+                    script._replies.prompts.clear()  # It keeps all of these, for tests.
                     script._replies._tokens.clear()
                     levels.append(resident_bytes())
-            memory = {_MEMORY: levels[-1] / levels[0]}
             yield play
 
     return {_MANY: among(100_000), _FEW: among(1000)}
@@ -106,29 +108,29 @@ def sessions_in_sqlite(setup: Setup) -> Contenders:
     """Many sessions in SQLite
 
     Every session takes one turn from a `Script`, and each user has 25. Then a new worker opens some of them,
-    and lists pages of 20. Memory is what is resident in the worker that took the turns.
+    and lists pages of 20. Memory is what is resident in the worker that made them.
     """
-    return stored_sessions("SQLite")
+    return stored_sessions("SQLite", takes_turns=True)
 
 
 @workload("sessions-postgres", seconds=0, goals=_STORED_GOALS)
 def sessions_in_postgres(setup: Setup) -> Contenders:
     """Many sessions in PostgreSQL
 
-    The same, with a server on the same cores.
+    The same, with a server on the same cores. To save time, each session is given its turn as `messages`.
     """
-    return stored_sessions("PostgreSQL")
+    return stored_sessions("PostgreSQL", takes_turns=False)
 
 
 @workload(
     "started-turns",
-    seconds=150,
+    seconds=220,
     goals=[Goal(f"{kind}, tokens/s", ["streams"], at_least=0.95) for kind in _STORES],
 )
 def started_turns(setup: Setup) -> Contenders:
     """Started turns
 
-    64 stored sessions each take a turn of 32 tokens at once, and every event is read. PostgreSQL runs on the
+    64 stored sessions each take a turn of 64 tokens at once, and every event is read. PostgreSQL runs on the
     same cores.
     """
 

@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 Handler: TypeAlias = Callable[["Request"], Awaitable[Result]]
 """A request's whole life. It enters `request.cancellable()` once, around the part that may be cut short."""
 
-_EVENTS_PER_YIELD = 32
+EVENTS_PER_YIELD = 32
 
 enclosing_requests: ContextVar[tuple["Request", ...]] = ContextVar("llama_actors.requests", default=())
 """The requests whose tools or overflow policies the running code is part of."""
@@ -318,7 +318,7 @@ class Stream:
         if reader.is_behind or (request and request.ended):
             # On a busy loop, yielding for every event would leave a reader ever further behind.
             self._reads_in_a_row += 1
-            await (checkpoint_if_cancelled() if self._reads_in_a_row % _EVENTS_PER_YIELD else checkpoint())
+            await (checkpoint_if_cancelled() if self._reads_in_a_row % EVENTS_PER_YIELD else checkpoint())
         while request and not self._finished:
             if reader.is_behind and not (reader.stops_at_cancel and request.cancelled):
                 reader.position += 1

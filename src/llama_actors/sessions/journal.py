@@ -6,7 +6,7 @@ run here share each commit, and all those that are followed from here share each
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -31,9 +31,10 @@ from llama_actors.sessions.store.leases import Lease
 
 log = Logger("llama_actors.sessions")
 
-COMMIT_SECONDS = 0.02
 POLL_SECONDS = 0.1
-_POLL_SHARE_OF_TIME = 0.1
+_COMMIT_PAUSES, _POLL_PAUSES = (0.02, 0.1), (POLL_SECONDS, 0.5)
+_SHARE_OF_TIME = 0.01
+"""Between their shortest and longest pauses, commits and polls each take this much."""
 RENEWALS_IN_A_LEASE = 3
 _LONGEST_PRUNE_SECONDS = 60
 
@@ -256,18 +257,13 @@ class Journals:
         while True:
             while not self._unwritten:
                 await self._has_recorded.wait()
-            due = anyio.current_time() + COMMIT_SECONDS
-            await self.flush()
-            await anyio.sleep_until(due)
+            await _then_pause(self.flush, *_COMMIT_PAUSES)
 
     async def keep_following(self) -> None:
         while True:
             while not self._open:
                 await self._has_opened.wait()
-            began = time.monotonic()
-            await self._poll()
-            spent = time.monotonic() - began
-            await anyio.sleep(min(max(POLL_SECONDS, spent / _POLL_SHARE_OF_TIME), 10 * POLL_SECONDS))
+            await _then_pause(self._poll, *_POLL_PAUSES)
 
     async def keep_attending(self) -> None:
         while True:
@@ -323,3 +319,9 @@ class Journals:
                     f"start or turn on a worker that is not draining, with the model that began it{needs}"
                 )
             )
+
+
+async def _then_pause(work: Callable[[], Awaitable[None]], shortest: float, longest: float) -> None:
+    began = time.monotonic()
+    await work()
+    await anyio.sleep(min(max((time.monotonic() - began) / _SHARE_OF_TIME, shortest), longest))

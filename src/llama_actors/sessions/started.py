@@ -24,7 +24,7 @@ from llama_actors.constraints.constraint import ConstraintOptions
 from llama_actors.engine.protocol import SHARED
 from llama_actors.errors import ActorStopped, StoreError
 from llama_actors.generation.journal import Record, RoundEnded, recover
-from llama_actors.generation.request import Request, joined
+from llama_actors.generation.request import EVENTS_PER_YIELD, Request, joined
 from llama_actors.log import Logger
 from llama_actors.messages import Message, ToolCall, check_size, unanswered_calls
 from llama_actors.replies import Done, Event, Reply, Value
@@ -139,8 +139,8 @@ class _Events:
     async def __anext__(self) -> Event:
         if not (turn := self._turn):
             raise StopAsyncIteration
-        await checkpoint()
         journal = turn._journal
+        await (checkpoint_if_cancelled() if self._position % EVENTS_PER_YIELD else checkpoint())
         while self._position >= len(journal.events):
             if journal.is_over:
                 done = Done(await turn.result())
