@@ -9,7 +9,7 @@ import anyio
 import pydantic
 import pytest
 
-from llama_actors.chat import tools as functions
+from llama_actors.chat import arguments as functions
 from llama_actors.chat.tools import parse_tools
 from llama_actors.errors import InvalidConstraint, ToolError
 from llama_actors.messages import Message, ToolCall
