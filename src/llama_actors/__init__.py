@@ -1,6 +1,7 @@
 """An asyncio and trio actor runtime for concurrent llama.cpp generation.
 
-What this module, `actors`, `blocking`, `server` and `testing` export is the public API. The rest may change.
+What this module, `actors`, `blocking`, `mcp`, `server` and `testing` export is the public API. The rest may
+change.
 """
 
 from llama_actors.actors import (
@@ -46,6 +47,7 @@ from llama_actors.hosting.options import Ray
 from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.messages import Message, ToolCall
 from llama_actors.model.actor import ModelSpec, open_model
+from llama_actors.model.map import MapResult, MapStream
 from llama_actors.model.model import Model, ModelInfo, Stats
 from llama_actors.model.options import MTP, ModelOptions, PromptLookup
 from llama_actors.progress import Progress
@@ -80,6 +82,8 @@ __all__ = [
     "LlamaError",
     "LoadError",
     "Logprob",
+    "MapResult",
+    "MapStream",
     "Message",
     "Model",
     "ModelInfo",

@@ -246,5 +246,7 @@ def test_a_pools_stream_reads_two_chunks_ahead_and_reports_errors(pool):
     assert len(list(source)) == 92
     with pytest.raises(TextOverflow, match="text 1 "):
         list(pool.stream([words(1), words(5000)]))
+    [chunk] = pool.stream([words(1), words(5000)], on_error="return")
+    assert (list(chunk.errors), chunk.vectors.any(axis=1).tolist()) == ([1], [True, False])
     with pytest.raises(TypeError, match="some order"):
         pool.embed({"a", "b"})

@@ -5,7 +5,7 @@ import anyio
 import numpy as np
 import pytest
 
-from llama_actors import ActorStopped, TextOverflow, open_embedder
+from llama_actors import ActorCrashed, ActorStopped, InvalidOutput, TextOverflow, open_embedder
 from tests.embeddings.encoders import mixed_texts, until
 from tests.support import tiny
 
@@ -120,3 +120,30 @@ async def test_a_source_that_leaks_a_cancellation_fails_its_stream_alone(encoder
             with pytest.raises(RuntimeError, match="cancellation"):
                 await anext(stream)
         assert len(await pool.embed(["babe"])) == 1
+
+
+async def test_with_errors_returned_each_bad_text_fails_alone_and_keeps_its_row(encoder, bench):
+    texts = ["babe", 7, "babe " * 600, "bibe", "\ud800", None, "raise", "bobe", "babe nan"]
+    async with open_embedder(encoder, max_restarts=1) as pool:
+        async with pool.stream(texts, chunk_size=3, on_error="return") as stream:
+            chunks = [chunk async for chunk in stream]
+        expected = np.zeros((9, pool.info.dimensions))
+        expected[[0, 3, 7]] = await pool.embed(["babe", "bibe", "bobe"])
+    assert [[(index, type(error)) for index, error in chunk.errors.items()] for chunk in chunks] == [
+        [(1, TypeError), (2, TextOverflow)],
+        [(4, ValueError), (5, TypeError)],
+        [(6, ActorCrashed), (8, InvalidOutput)],
+    ]
+    assert ([text for chunk in chunks for text in chunk.texts], stream.done) == (texts, 9)
+    np.testing.assert_allclose(np.vstack([chunk.vectors for chunk in chunks]), expected, atol=2e-3)
+
+
+async def test_with_errors_returned_a_chunk_may_fail_whole_and_the_sources_error_still_ends_it(encoder):
+    source = (1 // number for number in (1, 2, 0))
+    async with open_embedder(encoder) as pool, pool.stream(source, chunk_size=2, on_error="return") as stream:
+        chunk = await anext(stream)
+        assert (list(chunk.errors), chunk.tokens, chunk.vectors.any()) == ([0, 1], 0, False)
+        with pytest.raises(ZeroDivisionError):
+            await anext(stream)
+        with pytest.raises(ValueError, match="on_error"):
+            pool.stream([], on_error="skip")

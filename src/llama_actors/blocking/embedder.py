@@ -1,16 +1,14 @@
 """A pool. Texts are read on the caller's thread, since a database cursor may be what yields them."""
 
-import asyncio
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator
-from functools import partial
-from itertools import islice
+from collections.abc import Generator, Iterable
 from typing import Self, Unpack
 
 import llama_actors
+from llama_actors.blocking.feeds import Relay
 from llama_actors.blocking.loop import Lifetime, calling
-from llama_actors.embeddings.embedder import Array, EmbedderInfo, Embeddings, Ranked
-from llama_actors.embeddings.inputs import check_many
+from llama_actors.embeddings.embedder import CHUNKS_AHEAD, Array, EmbedderInfo, Embeddings, Ranked
 from llama_actors.embeddings.options import EmbedderOptions, EmbedOptions, Overflow
+from llama_actors.feeds import OnError, check_many
 from llama_actors.validation import StrPath
 
 
@@ -50,13 +48,20 @@ class Embedder(Lifetime[llama_actors.Embedder]):
         return self._loop.wait(self._handle.embed, given, **options)
 
     def stream(
-        self, texts: Iterable[str], *, chunk_size: int = 256, **options: Unpack[EmbedOptions]
+        self,
+        texts: Iterable[str],
+        *,
+        chunk_size: int = 256,
+        on_error: OnError | None = "raise",
+        **options: Unpack[EmbedOptions],
     ) -> EmbeddingStream:
         """`embed`, in chunks, reading at most two of them ahead of the caller."""
         check_many("texts", texts)
-        inbox = asyncio.Queue[list[str]]()
-        stream = self._loop.call(self._handle.stream, _drain(inbox), chunk_size=chunk_size, **options)
-        return EmbeddingStream(self._chunks(stream, inbox, iter(texts), chunk_size))
+        relay = Relay(texts, self)
+        stream = self._loop.call(
+            self._handle.stream, relay.source(), chunk_size=chunk_size, on_error=on_error, **options
+        )
+        return EmbeddingStream(relay.results(stream, items_each=chunk_size, ahead=CHUNKS_AHEAD))
 
     def rerank(
         self, query: str, documents: Iterable[str], *, overflow: Overflow | None = None
@@ -71,27 +76,6 @@ class Embedder(Lifetime[llama_actors.Embedder]):
     def __repr__(self) -> str:
         return f"<blocking Embedder {self.info.name!r}>"
 
-    def _chunks(
-        self,
-        stream: llama_actors.EmbeddingStream,
-        inbox: asyncio.Queue[list[str]],
-        texts: Iterator[str],
-        chunk_size: int,
-    ) -> Generator[Embeddings, None, None]:
-        def feed() -> None:
-            self._loop.soon(partial(inbox.put_nowait, list(islice(texts, chunk_size))))
-
-        try:
-            self._loop.wait(stream.__aenter__)
-            feed()
-            feed()
-            while chunk := self._loop.wait(lambda: anext(stream, None)):
-                yield chunk
-                feed()
-        finally:
-            # This may run in the garbage collector, so it cannot wait.
-            self._loop.soon(lambda: asyncio.ensure_future(stream.__aexit__(None, None, None)))
-
 
 def open_embedder(source: StrPath, **options: Unpack[EmbedderOptions]) -> Embedder:
     """Load a pool, with the arguments and errors of `llama_actors.open_embedder`.
@@ -104,9 +88,3 @@ def open_embedder(source: StrPath, **options: Unpack[EmbedderOptions]) -> Embedd
 def _listed(name: str, texts: Iterable[str]) -> list[str]:
     check_many(name, texts)
     return list(texts)
-
-
-async def _drain(inbox: asyncio.Queue[list[str]]) -> AsyncIterator[str]:
-    while texts := await inbox.get():
-        for text in texts:
-            yield text

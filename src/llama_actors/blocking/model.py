@@ -4,7 +4,7 @@ Messages are read on the caller's thread, since a database cursor may be what yi
 """
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, Self, Unpack
@@ -12,11 +12,14 @@ from typing import Any, Generic, Self, Unpack
 import anyio
 
 import llama_actors
+from llama_actors.blocking.feeds import Relay
 from llama_actors.blocking.loop import Lifetime, awaiting, calling
 from llama_actors.chat.tools import AnyTool
 from llama_actors.errors import ContextOverflow
+from llama_actors.feeds import OnError, check_many
 from llama_actors.generation.options import RequestOptions
 from llama_actors.messages import Conversation, Message, ToolCall, as_messages, request_messages
+from llama_actors.model.map import PROMPTS_AHEAD_PER_SLOT, MapResult
 from llama_actors.model.model import ModelInfo
 from llama_actors.model.options import ModelOptions
 from llama_actors.replies import Event, Reply, Value
@@ -67,6 +70,25 @@ class Stream:
         if (event := read.result()) is None:
             raise StopIteration
         return event
+
+
+class MapStream(Generic[Value]):
+    """Gives a `MapResult` for each prompt, in order. Leaving its `with` block cancels the rest."""
+
+    def __init__(self, results: Generator[MapResult[Value], None, None]) -> None:
+        self._results = results
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._results.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> MapResult[Value]:
+        return next(self._results)
 
 
 class Turn(Generic[Value]):
@@ -191,6 +213,15 @@ class Session:
         return f"<blocking Session {self.name!r}>"
 
 
+def _read_here(prompt: Conversation) -> Conversation:
+    """A bad prompt is passed on as it is, for the map to refuse in its turn."""
+    given = list(prompt) if isinstance(prompt, Iterator) else prompt
+    try:
+        return request_messages(given)
+    except (TypeError, ValueError):
+        return given
+
+
 def _off_the_loop(given: SessionOptions) -> SessionOptions:
     """Keep the caller's own code from running on the loop, where it could not use the model."""
     options = given.copy()
@@ -223,6 +254,21 @@ class Model(Lifetime[llama_actors.Model]):
         """See `llama_actors.Model.stream`."""
         stream = self._loop.call(self._handle.stream, request_messages(prompt), type=type, **options)
         return Stream(stream, self)
+
+    def map(
+        self,
+        prompts: Iterable[Conversation],
+        *,
+        type: type[Value] | None = None,
+        on_error: OnError | None = "raise",
+        **options: Unpack[RequestOptions],
+    ) -> MapStream[Value]:
+        """See `llama_actors.Model.map`. The prompts are read on the thread that reads the results."""
+        check_many("prompts", prompts)
+        relay = Relay(map(_read_here, prompts), self)
+        start = partial(self._handle.map, relay.source(), type=type, on_error=on_error, **options)
+        ahead = PROMPTS_AHEAD_PER_SLOT * self.info.slots * self.info.replicas
+        return MapStream(relay.results(self._loop.call(start), items_each=1, ahead=ahead))
 
     complete = awaiting(llama_actors.Model.complete)
 

@@ -19,14 +19,18 @@ _FLOAT_BYTES = 4
 class Submission:
     """The texts of one call. It ends once: with every result, with an error, or by being dropped."""
 
-    def __init__(self, count: int, width: int, first_index: int) -> None:
+    def __init__(
+        self, count: int, width: int, first_index: int, text_errors: dict[int, Exception] | None = None
+    ) -> None:
         self.first_index = first_index
         """What its caller calls the first text."""
-        self.missing = count
+        self.text_errors = text_errors
+        """By index, if a text is to fail alone. Its values then stay zero."""
+        self.missing = count - len(text_errors or ())
         self.values = bytearray(count * width * _FLOAT_BYTES)
         self.error: LlamaError | None = None
         self.changed = Signal()
-        self.ended = not count
+        self.ended = not self.missing
 
     async def wait(self) -> None:
         if self.ended:
@@ -44,7 +48,8 @@ class Row(NamedTuple):
 
 
 def shortest_first(call: Submission, texts: Sequence[list[int]]) -> deque[Row]:
-    rows = (Row(call, position, tokens) for position, tokens in enumerate(texts))
+    """A text with no tokens was refused, and has no row."""
+    rows = (Row(call, position, tokens) for position, tokens in enumerate(texts) if tokens)
     return deque(sorted(rows, key=lambda row: len(row.tokens)))
 
 
@@ -174,9 +179,7 @@ class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
         size = self.width * _FLOAT_BYTES
         for at, (call, position, tokens) in enumerate(batch.rows):
             call.values[position * size : (position + 1) * size] = event.values[at * size : (at + 1) * size]
-            call.missing -= 1
-            if not call.missing:
-                self.end(call)
+            self._settle_text(call)
             self.tokens += len(tokens)
         self.texts += len(batch.rows)
         self.batches += 1
@@ -240,6 +243,18 @@ class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
             return [Batch(rows[:middle], first), Batch(rows[middle:], first)]
         first.refund()
         [(call, position, _)] = rows
-        message = f"text {call.first_index + position} crashes the worker, even alone: {last.error}"
-        self.end(call, caused_by(last.error, ActorCrashed(message)))
+        index = call.first_index + position
+        error = caused_by(
+            last.error, ActorCrashed(f"text {index} crashes the worker, even alone: {last.error}")
+        )
+        if call.text_errors is None:
+            self.end(call, error)
+        else:
+            call.text_errors[index] = error
+            self._settle_text(call)
         return []
+
+    def _settle_text(self, call: Submission) -> None:
+        call.missing -= 1
+        if not call.missing:
+            self.end(call)

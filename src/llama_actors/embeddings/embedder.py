@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self, TypeAlias, TypeVar, Unpack
 
-import anyio
 from anyio.abc import TaskGroup
 from anyio.lowlevel import checkpoint_if_cancelled
 from msgspec import Meta
 from msgspec.structs import replace
 
 from llama_actors.actors import ChildStatus
-from llama_actors.actors.tasks import Signal, in_thread
+from llama_actors.actors.tasks import in_thread
 from llama_actors.embeddings.dispatcher import PoolDispatcher, Submission, shortest_first
-from llama_actors.embeddings.inputs import Framed, Framer, Inputs, check_many, checked_input
+from llama_actors.embeddings.inputs import Framed, Framer, Inputs, checked_input
 from llama_actors.embeddings.options import EmbedOptions, EmbedSettings, Overflow
 from llama_actors.errors import InvalidOutput
+from llama_actors.feeds import Feed, OnError, check_many, checked_on_error, for_each
 from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.llama.embedder import Pooling
 from llama_actors.log import Logger
@@ -43,6 +42,8 @@ class Embeddings:
     tokens: int
     truncated: tuple[int, ...]
     """The texts that were cut, by their index in the whole stream."""
+    errors: Mapping[int, Exception] = field(default_factory=dict)
+    """With `on_error="return"`, why each text failed, by the same index. Its vector is all zeros."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,7 +96,7 @@ log = Logger("llama_actors.embedder")
 
 Result = TypeVar("Result")
 
-_CHUNKS_AHEAD = 2
+CHUNKS_AHEAD = 2
 """One for the workers to finish, and one for them to go on to."""
 _MOST_TEXTS_ON_THE_LOOP = 4096
 
@@ -148,9 +149,14 @@ class Embedder:
         texts: Iterable[str] | AsyncIterable[str],
         *,
         chunk_size: int = 256,
+        on_error: OnError | None = "raise",
         **options: Unpack[EmbedOptions],
     ) -> EmbeddingStream:
         """`embed`, for a source of any length. At most two chunks are read ahead of the caller.
+
+        Args:
+            on_error: `"raise"` ends the stream at the first chunk in which a text fails. `"return"` puts the
+                error in that chunk's `errors`, gives the text a vector of zeros, and goes on.
 
         Example:
             async with pool.stream(lines) as stream:
@@ -159,7 +165,7 @@ class Embedder:
         """
         check_many("texts", texts, Iterable | AsyncIterable)
         chunk_size = converted("chunk_size", chunk_size, Annotated[int, Meta(ge=1)])
-        return EmbeddingStream(self, texts, chunk_size, self._parse(options))
+        return EmbeddingStream(self, texts, chunk_size, self._parse(options), checked_on_error(on_error))
 
     async def rerank(
         self, query: str, documents: Iterable[str], *, overflow: Overflow | None = None
@@ -229,17 +235,23 @@ class Embedder:
         frame: Callable[[str], Framed] | None = None,
         first_index: int = 0,
         follows: Submission | None = None,
+        on_error: OnError = "raise",
     ) -> tuple[Submission, Inputs]:
         await checkpoint_if_cancelled()
         prefix = settings.query_prefix if settings.kind == "query" else settings.document_prefix
         frame, truncate = frame or self._framer.single(prefix), settings.overflow == "truncate"
-        inputs = await self._framer.prepare(texts, frame, truncate=truncate, first_index=first_index)
+        errors = dict[int, Exception]() if on_error == "return" else None
+        inputs = await self._framer.prepare(
+            texts, frame, truncate=truncate, first_index=first_index, errors=errors
+        )
         if cut := inputs.truncated:
             self._truncated += len(cut)
             log.warning(
                 "texts truncated", count=len(cut), first_index=cut[0], context_size=self.info.context_size
             )
-        submission = await _off_the_loop(texts, lambda: Submission(len(texts), self._pool.width, first_index))
+        submission = await _off_the_loop(
+            texts, lambda: Submission(len(texts), self._pool.width, first_index, errors)
+        )
         rows = await _off_the_loop(texts, lambda: shortest_first(submission, inputs.tokens))
         self._pool.submit(submission, rows, follows)
         return submission, inputs
@@ -257,11 +269,15 @@ class Embedder:
         if submission.error:
             raise submission.error
         values = np.frombuffer(submission.values, np.float32).reshape(-1, self._pool.width)
-        if not (finite := np.isfinite(values).all(axis=1)).all():
-            raise InvalidOutput(
-                f"the model gave NaN or infinity for text {submission.first_index + int(finite.argmin())}; "
+        for position in np.flatnonzero(~np.isfinite(values).all(axis=1)).tolist():
+            index = submission.first_index + position
+            error = InvalidOutput(
+                f"the model gave NaN or infinity for text {index}; "
                 "try flash_attention=False, or a file with more precise weights"
             )
+            if submission.text_errors is None:
+                raise error
+            submission.text_errors[index], values[position] = error, 0
         return values
 
     def _vectors(self, submission: Submission, settings: EmbedSettings) -> Array:
@@ -272,6 +288,12 @@ class Embedder:
             lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))[:, None]
             np.divide(vectors, lengths, out=vectors, where=lengths > 0)
         return vectors
+
+
+class _Chunk(NamedTuple):
+    texts: list[str]
+    submission: Submission
+    inputs: Inputs
 
 
 class EmbeddingStream:
@@ -287,53 +309,40 @@ class EmbeddingStream:
         source: Iterable[str] | AsyncIterable[str],
         chunk_size: int,
         settings: EmbedSettings,
+        on_error: OnError,
     ) -> None:
         self.done = 0
         """How many texts' vectors it has given."""
         self._embedder = embedder
-        self._pool = embedder._pool
         self._source = source
         self._chunk_size = chunk_size
         self._settings = settings
-        self._read_count = 0
-        self._chunks: deque[tuple[list[str], Submission, Inputs]] = deque()
-        self._ending: Exception | None = None
-        self._changed = Signal()
-        self._reading: anyio.CancelScope | None = None
+        self._on_error = on_error
+        self._unsent: list[str] = []
+        self._sent_count = 0
+        pool = embedder._pool
+        self._feed = Feed[_Chunk](
+            embedder._readers, pool.check_usable, lambda chunk: pool.end(chunk.submission)
+        )
 
     async def __aenter__(self) -> Self:
-        if self._reading:
-            raise RuntimeError("a stream can be entered only once")
-        self._pool.check_usable()
-        self._reading = anyio.CancelScope()
-        self._embedder._readers.start_soon(self._read, self._reading)
+        self._feed.start(self._read)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._close()
+        self._feed.close()
 
     def __aiter__(self) -> Self:
-        if not self._reading:
-            raise RuntimeError("enter the stream first: async with pool.stream(texts) as stream")
+        self._feed.check_started("pool.stream(texts)")
         return self
 
     async def __anext__(self) -> Embeddings:
         self.__aiter__()
         try:
-            while not self._chunks:
-                if self._ending:
-                    raise self._ending
-                self._pool.check_usable()
-                await self._changed.wait()
-            texts, submission, inputs = self._chunks[0]
-            await submission.wait()  # If this is cancelled, the chunk is still there for the next try.
-            if not self._chunks:
-                raise StopAsyncIteration  # Another task left the block.
-            self._chunks.popleft()
-            self._changed.notify()
+            texts, submission, inputs = await self._feed.take(lambda chunk: chunk.submission.wait())
             vectors = self._embedder._vectors(submission, self._settings)
         except Exception:
-            self._close()
+            self._feed.close()
             raise
         self.done += len(texts)
         return Embeddings(
@@ -342,58 +351,30 @@ class EmbeddingStream:
             vectors=vectors,
             tokens=sum(map(len, inputs.tokens)),
             truncated=tuple(inputs.truncated),
+            errors=dict(sorted((submission.text_errors or {}).items())),
         )
 
-    def _close(self) -> None:
-        if self._reading:
-            self._reading.cancel()
-        self._ending = StopAsyncIteration()
-        while self._chunks:
-            self._pool.end(self._chunks.pop()[1])
-        self._changed.notify()
+    async def _read(self) -> None:
+        await for_each(self._source, self._add)
+        if self._unsent:
+            await self._send()
 
-    async def _read(self, scope: anyio.CancelScope) -> None:
-        texts: list[str] = []
-        try:
-            with scope:
-                if isinstance(self._source, AsyncIterable):
-                    async for text in self._source:
-                        texts = await self._add(texts, text)
-                else:
-                    for text in self._source:
-                        texts = await self._add(texts, text)
-                if texts:
-                    await self._submit(texts)
-                self._ending = StopAsyncIteration()
-        except Exception as error:
-            self._ending = self._ending or error
-        except anyio.get_cancelled_exc_class():
-            if not self._pool.stopped:  # If it went further, it would cancel every other stream.
-                self._ending = RuntimeError("the stream's source let a cancellation of its own escape")
-        finally:
-            self._changed.notify()
+    async def _add(self, text: str) -> None:
+        self._unsent.append(text)
+        if len(self._unsent) == self._chunk_size:
+            await self._send()
 
-    async def _add(self, texts: list[str], text: str) -> list[str]:
-        texts.append(text)
-        if len(texts) < self._chunk_size:
-            return texts
-        await self._submit(texts)
-        return []
-
-    async def _submit(self, texts: list[str]) -> None:
+    async def _send(self) -> None:
+        feed, texts, self._unsent = self._feed, self._unsent, []
         # Chunks that took turns would finish together, and leave the workers idle until the next was read.
-        earlier = self._chunks[-1][1] if self._chunks else None
+        earlier = feed.pending[-1].submission if feed.pending else None
         submission, inputs = await self._embedder._submit(
-            texts, self._settings, first_index=self._read_count, follows=earlier
+            texts, self._settings, first_index=self._sent_count, follows=earlier, on_error=self._on_error
         )
-        if self._ending:  # The block was left just as the tokens were ready.
-            self._pool.end(submission)
-        else:
-            self._chunks.append((texts, submission, inputs))
-        self._read_count += len(texts)
-        self._changed.notify()
-        while len(self._chunks) >= _CHUNKS_AHEAD:
-            await self._changed.wait()
+        self._sent_count += len(texts)
+        feed.add(_Chunk(texts, submission, inputs))
+        while len(feed.pending) >= CHUNKS_AHEAD:
+            await feed.changed.wait()
 
 
 async def _off_the_loop(texts: Sequence[str], work: Callable[[], Result]) -> Result:

@@ -1,7 +1,7 @@
 """Turns texts into the tokens that a model was trained to see around them."""
 
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ class Framed(NamedTuple):
 @dataclass(slots=True)
 class Inputs:
     tokens: list[list[int]] = field(default_factory=list)
+    """Only a text that was refused has none."""
     truncated: list[int] = field(default_factory=list)
 
 
@@ -75,28 +76,45 @@ class Framer:
         return frame
 
     async def prepare(
-        self, texts: Sequence[Any], frame: Callable[[str], Framed], *, truncate: bool, first_index: int
+        self,
+        texts: Sequence[Any],
+        frame: Callable[[str], Framed],
+        *,
+        truncate: bool,
+        first_index: int,
+        errors: dict[int, Exception] | None,
     ) -> Inputs:
-        """Check and tokenize every text, so that a bad one fails its call before any work is done."""
+        """Check and tokenize every text, so that a bad one fails its call before any work is done.
+
+        Given `errors`, it is noted there instead.
+        """
         inputs, limit = Inputs(), self._limit
+
+        def tokenize(text: object, index: int) -> list[int]:
+            tokens, opening, closing = frame(checked_input(f"text {index}", text))
+            if len(tokens) > limit:
+                if not truncate:
+                    raise TextOverflow(len(tokens), limit, index)
+                if opening + closing >= limit:
+                    raise ValueError(
+                        f"the query and the model's own marks take {opening + closing} tokens, and the "
+                        f"limit is {limit}, so truncating would leave nothing of text {index}"
+                    )
+                del tokens[limit - closing : len(tokens) - closing]
+                inputs.truncated.append(index)
+            return tokens
 
         def advance() -> None:
             characters = 0
             while len(inputs.tokens) < len(texts) and characters < _THREAD_CHARACTERS:
-                index = first_index + len(inputs.tokens)
-                text = checked_input(f"text {index}", texts[len(inputs.tokens)])
-                tokens, opening, closing = frame(text)
-                if len(tokens) > limit:
-                    if not truncate:
-                        raise TextOverflow(len(tokens), limit, index)
-                    if opening + closing >= limit:
-                        raise ValueError(
-                            f"the query and the model's own marks take {opening + closing} tokens, and the "
-                            f"limit is {limit}, so truncating would leave nothing of text {index}"
-                        )
-                    del tokens[limit - closing : len(tokens) - closing]
-                    inputs.truncated.append(index)
-                inputs.tokens.append(tokens)
+                index, text = first_index + len(inputs.tokens), texts[len(inputs.tokens)]
+                try:
+                    inputs.tokens.append(tokenize(text, index))
+                except (TypeError, ValueError, TextOverflow) as error:
+                    if errors is None:
+                        raise
+                    errors[index] = error
+                    inputs.tokens.append([])
                 characters += _cost(text)
 
         if sum(map(_cost, texts[:_INLINE_CHARACTERS])) < _INLINE_CHARACTERS:
@@ -112,7 +130,9 @@ class Framer:
             part.replace("{query}", mask(query)) for part in template.partition("{document}")[::2]
         )
         opening, closing = len(encode(before)), len(encode(after))
-        return lambda document: Framed(encode(before + mask(document) + after), opening, closing)
+        return lambda document: Framed(
+            encode(before + mask(document) + after) or self._nothing, opening, closing
+        )
 
     def _plain(self, text: str) -> list[int]:
         if self._strips_accents and not text.isascii():
@@ -130,12 +150,6 @@ def checked_input(name: str, text: object) -> str:
     if isinstance(text, str) and len(text) > MOST_CHARACTERS:
         raise ValueError(f"{name} has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}")
     return checked_text(name, text)
-
-
-def check_many(name: str, texts: object, kinds: Any = Iterable) -> None:
-    """Strings and mappings are iterable, and sets are too, but not as their caller would mean."""
-    if isinstance(texts, str | bytes | Mapping | set | frozenset) or not isinstance(texts, kinds):
-        raise TypeError(f"{name} must be strings in some order, such as a list, not {type(texts).__name__}")
 
 
 def _cost(text: object) -> int:

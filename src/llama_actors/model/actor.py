@@ -214,4 +214,4 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             chat_template=self._prompts.source,
             metadata=MappingProxyType(files.metadata),
         )
-        self.handle = Model(responder, self._sessions, info, self.status)
+        self.handle = Model(responder, self._sessions, info, self._chores, self.status)

@@ -1,22 +1,25 @@
 """What an application holds of a model, and what the model says about itself."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Unpack
 
+from anyio.abc import TaskGroup
 from msgspec import Meta
 
 from llama_actors.actors import ChildStatus
 from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.prompts import Prompt, Shaping
 from llama_actors.engine.protocol import CacheAbilities
+from llama_actors.feeds import OnError, check_many, checked_on_error
 from llama_actors.generation.answer import MakePrompt, Responder
 from llama_actors.generation.options import Options, RequestOptions, checked_tokens
 from llama_actors.generation.request import Handler, Request, Stream
 from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.messages import Conversation, Message, request_messages
+from llama_actors.model.map import MapStream
 from llama_actors.replies import Reply, Value
 from llama_actors.sessions.options import SessionOptions, SessionSettings, checked_name, parse_page
 from llama_actors.sessions.session import Session, Sessions
@@ -85,11 +88,17 @@ class Model:
     """
 
     def __init__(
-        self, responder: Responder, sessions: Sessions, info: ModelInfo, status: Callable[[], ChildStatus]
+        self,
+        responder: Responder,
+        sessions: Sessions,
+        info: ModelInfo,
+        chores: TaskGroup,
+        status: Callable[[], ChildStatus],
     ) -> None:
         self.info = info
         self._responder = responder
         self._sessions = sessions
+        self._chores = chores
         self._status = status
 
     async def generate(
@@ -118,6 +127,41 @@ class Model:
     def stream(self, prompt: Conversation, *, type: Any = None, **options: Unpack[RequestOptions]) -> Stream:
         """`generate`, as a `Stream` of events. Entering it starts the request, and raises any refusal."""
         return self._stream(self._chat(prompt, {**options, "type": type}))
+
+    def map(
+        self,
+        prompts: Iterable[Conversation] | AsyncIterable[Conversation],
+        *,
+        type: type[Value] | None = None,
+        on_error: OnError | None = "raise",
+        **options: Unpack[RequestOptions],
+    ) -> MapStream[Value]:
+        """`generate` for each of any number of prompts, with the results in their order.
+
+        It keeps every slot busy, reads only a little ahead of its caller, and is never refused for
+        `max_queue`. An error that is no prompt's own always ends it, after the results that came before:
+        the model has stopped, the options are bad, or `prompts` itself has raised.
+
+        Args:
+            prompts: An iterable or an async iterable, of whatever `generate` takes.
+            on_error: `"raise"` ends the map at the first prompt that fails. `"return"` puts the error in
+                that prompt's result, and goes on.
+
+        Example:
+            async with model.map(emails, type=Invoice, on_error="return") as results:
+                async for result in results:
+                    print(result.index, result.error or result.reply.value)
+        """
+        check_many("prompts", prompts, Iterable | AsyncIterable)
+        return MapStream(
+            self._responder,
+            self._chores,
+            self._chat_handler,
+            prompts,
+            self._parse({**options, "type": type}),
+            is_seeded=options.get("seed") is not None,
+            on_error=checked_on_error(on_error),
+        )
 
     async def complete(
         self,
@@ -263,8 +307,9 @@ class Model:
         return self._responder.parse(given)
 
     def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Handler[Reply]:
-        messages, options = request_messages(prompt), self._parse(given)
+        return self._chat_handler(request_messages(prompt), self._parse(given))
 
+    def _chat_handler(self, messages: list[Message], options: Options) -> Handler[Reply]:
         def make_prompt(added: list[Message], shaping: Shaping) -> Awaitable[Prompt]:
             if added and options.shaping.continue_final_message:  # The first round finished the last message.
                 begun, rest = messages[-1], added[0]

@@ -11,7 +11,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from llama_actors.embeddings.inputs import check_many
+from llama_actors.feeds import check_many
 from llama_actors.validation import checked_text, converted
 
 _MARKS = {"padding": "[PAD]", "unknown": "[UNK]", "bos": "[CLS]", "seperator": "[SEP]", "mask": "[MASK]"}
