@@ -1,5 +1,7 @@
 import pytest
+from typer.testing import CliRunner
 
+from llama_actors.cli import app
 from llama_actors.embeddings import actor
 from tests.embeddings import faults
 from tests.embeddings.encoders import write_encoder
@@ -21,3 +23,14 @@ def bench(monkeypatch):
     monkeypatch.setattr(actor, "PoolHostSpec", faults.FaultySpec)
     monkeypatch.setattr(faults, "bench", faults.Bench())
     return faults.bench
+
+
+@pytest.fixture
+def embed(encoder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, *arguments, name="in.txt"):
+        (tmp_path / name).write_text(content)
+        return CliRunner().invoke(app, ["embed", str(encoder), name, *arguments], catch_exceptions=False)
+
+    return run

@@ -5,24 +5,11 @@ import sys
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
-from llama_actors.cli import app
 from llama_actors.cli.embed import Format, read_lines
 from tests.embeddings.encoders import WIDTH, mixed_texts
 
 LONG = "babe " * 600
-
-
-@pytest.fixture
-def embed(encoder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(content, *arguments, name="in.txt"):
-        (tmp_path / name).write_text(content)
-        return CliRunner().invoke(app, ["embed", str(encoder), name, *arguments], catch_exceptions=False)
-
-    return run
 
 
 def records(output):

@@ -1,4 +1,5 @@
-"""`llama-actors embed`. Every line of the input, blank or not, is one row of the output.
+"""`llama-actors embed`. Every line of the input, blank or not, or every row of a table, is one row of
+the output.
 
 Both are handled a row at a time, so that no file is too large.
 """
@@ -24,12 +25,12 @@ from typer import Argument, Context, Option
 
 from llama_actors import Embedder, EmbedderOptions, TextOverflow, open_embedder
 from llama_actors.cli import options
+from llama_actors.cli.tables import LineError, read_column
 from llama_actors.cli.terminal import complain, counting_bar, progress_bars
 from llama_actors.embeddings.embedder import Array
 from llama_actors.messages import MOST_CHARACTERS
 from llama_actors.validation import checked_text
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _ARRAY_ADVICE = "`jq -c '.[]'` turns an array into lines"
 _ENCODING_ADVICE = "name the file's encoding, such as --encoding utf-16 or --encoding cp1252"
 
@@ -37,6 +38,12 @@ _ENCODING_ADVICE = "name the file's encoding, such as --encoding utf-16 or --enc
 class Format(StrEnum):
     TEXT = "text"
     JSONL = "jsonl"
+    CSV = "csv"
+
+
+_FORMATS = dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.JSONL) | dict.fromkeys(
+    (".csv", ".tsv"), Format.CSV
+)
 
 
 class Line(NamedTuple):
@@ -46,26 +53,51 @@ class Line(NamedTuple):
     id: object = None
 
 
-def read_lines(path: Path, kind: Format | None, field: str | None, encoding: str) -> Iterator[Line]:
-    is_json = kind == Format.JSONL or (kind is None and (field or path.suffix.lower() in _JSON_SUFFIXES))
-    in_doubt = kind is None and not is_json
-    for number, line in enumerate(_decoded(path, encoding), 1):
+def read_lines(
+    path: Path, kind: Format | None, field: str | None, encoding: str, column: str | None = None
+) -> Iterator[Line]:
+    kind = (
+        kind
+        or _FORMATS.get(path.suffix.lower())
+        or (Format.CSV if column else Format.JSONL if field else None)
+    )
+    lines = _checked(_decoded(path, encoding))
+    try:
+        if kind == Format.CSV:
+            yield from (
+                Line(cell.line, _tidy(cell.text), cell.id) for cell in read_column(lines, column or field)
+            )
+        elif kind == Format.JSONL:
+            yield from _records(lines, field or column or "text")
+        else:
+            yield from _texts(lines, in_doubt=kind is None)
+    except LineError as error:
+        raise ValueError(f"{path}, {error}") from None
+
+
+def _checked(lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > MOST_CHARACTERS:
+            raise LineError(number, f"it is longer than the limit of {MOST_CHARACTERS:,} characters")
+        if "\0" in line:
+            raise LineError(number, f"it has a NUL character; if this is text, {_ENCODING_ADVICE}")
+        yield line
+
+
+def _texts(lines: Iterable[str], *, in_doubt: bool) -> Iterator[Line]:
+    for number, line in enumerate(lines, 1):
+        if in_doubt and line.lstrip().startswith('{"'):
+            raise LineError(number, "it looks like JSON; choose with --format jsonl or --format text")
+        in_doubt = in_doubt and not line.strip()
+        yield Line(number, _tidy(line))
+
+
+def _records(lines: Iterable[str], field: str) -> Iterator[Line]:
+    for number, line in enumerate(lines, 1):
         try:
-            if len(line) > MOST_CHARACTERS:
-                raise ValueError(f"it is longer than the limit of {MOST_CHARACTERS:,} characters")
-            if "\0" in line:
-                raise ValueError(f"it has a NUL character; if this is text, {_ENCODING_ADVICE}")
-            if not line.strip():
-                yield Line(number, "")
-            elif is_json:
-                yield _record(number, line, field or "text")
-            elif in_doubt and line.lstrip().startswith('{"'):
-                raise ValueError("it looks like JSON; choose with --format jsonl or --format text")
-            else:
-                in_doubt = False
-                yield Line(number, _tidy(line))
+            yield _record(number, line, field) if line.strip() else Line(number, "")
         except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
+            raise LineError(number, str(error)) from None
 
 
 def _decoded(path: Path, encoding: str) -> Iterator[str]:
@@ -193,12 +225,13 @@ _LINES_NAMED = 10
 def embed(
     context: Context,
     model: Annotated[str, Argument(help="An embedding model: a GGUF file, a checkpoint folder or org/repo.")],
-    file: Annotated[Path, Argument(help="Lines of text, or JSON Lines. - is standard input.")],
+    file: Annotated[Path, Argument(help="Lines of text, JSON Lines or CSV. - is standard input.")],
     output: Annotated[
         Path | None, Option("--output", "-o", help="A .npy or .jsonl file. The default is standard output.")
     ] = None,
     format: Annotated[Format | None, Option(help="The default follows the file's name.")] = None,
     field: Annotated[str | None, Option(help="The JSON field to embed. The default is text.")] = None,
+    column: Annotated[str | None, Option(help="The CSV column to embed, by its name in the header.")] = None,
     encoding: Annotated[str, Option(help="The file's encoding.")] = "utf-8",
     prefix: Annotated[str | None, Option(help="Goes before each text, as some models need.")] = None,
     truncate: Annotated[bool, Option("--truncate", help="Cut texts that are too long.")] = False,
@@ -216,12 +249,14 @@ def embed(
     gpu_layers: options.GpuLayers = None,
     rpc_servers: options.RpcServers = None,
 ) -> None:
-    """Write a vector for each line of a file. A blank line gets zeros, or null."""
+    """Write a vector for each line of a file, or each row of a CSV file. A blank one gets zeros, or null."""
     path = Path("/dev/stdin") if str(file) == "-" else file
     make_writer = writer_for(output)
+    if field and column:
+        raise ValueError("give either --field or --column")
     if output and output.exists() and output.samefile(path):
         raise ValueError(f"{output} is the input; give the output another name")
-    lines = partial(read_lines, path, format, field, encoding)
+    lines = partial(read_lines, path, format, field, encoding, column)
     can_be_read_twice = path == file and not (path.is_fifo() or path.is_char_device())
     # Counting also shows a fault on the last line now, and not after an hour.
     total = sum(1 for _ in lines()) if can_be_read_twice else None
@@ -265,8 +300,9 @@ async def _transfer(
                     writer.write(line, vector if line.text else None, truncated=truncated)
                 show(stream.done)
         except TextOverflow as error:
+            line = unwritten[error.index - stream.done]
             raise ValueError(
-                f"line {error.index + 1} has {error.prompt_tokens} tokens, and the limit is "
+                f"line {line.number} has {error.prompt_tokens} tokens, and the limit is "
                 f"{error.context_size}; split it, or pass --truncate"
             ) from None
     writer.finish()
