@@ -1,6 +1,8 @@
-"""What stands in for the models and the server that the manual names."""
+"""What stands in for the models and the servers that the manual names."""
 
 import json
+import shlex
+import sys
 
 import pytest
 from anyio.from_thread import start_blocking_portal
@@ -9,6 +11,7 @@ from llama_actors import ToolCall, open_model
 from llama_actors.testing import Script, Topics
 from tests.embeddings.encoders import write_encoder
 from tests.server.serving import serving
+from tests.typed import mcp_servers
 
 REPLIES = {
     "What is my name?": "Alice",
@@ -44,6 +47,14 @@ def embedder_source():
 @pytest.fixture(scope="session")
 def ranker_source(tmp_path_factory):
     return write_encoder(tmp_path_factory.mktemp("docs") / "ranker.gguf", classifier=True, pooling=None)
+
+
+@pytest.fixture
+def mcp_command(tmp_path):
+    path = tmp_path / "weather-server"
+    path.write_text(f"#!/bin/sh\nexec {shlex.join([sys.executable, mcp_servers.__file__, 'usual'])}\n")
+    path.chmod(0o700)
+    return path
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ STAND_INS = {
     r"sentence-transformers/\S+|\S*embed\S*\.gguf": "embedder_source",
     r"\S+\.gguf|[\w-]+/\S+-(Instruct|GGUF)\S*": "chat_source",
     r"http://127\.0\.0\.1:8000/v1": "server_address",
+    r"weather-server": "mcp_command",
 }
 """A string that matches a pattern becomes the value of that fixture."""
 

@@ -14,11 +14,11 @@ from llama_actors.sessions.options import SessionOptions
 from tests.docs.pages import ROOT
 
 REFERENCE = (ROOT / "docs" / "api.md").read_text()
-MODULES = [import_module(f"llama_actors{name}") for name in ("", ".actors", ".server", ".testing")]
+MODULES = [import_module(f"llama_actors{name}") for name in ("", ".actors", ".mcp", ".server", ".testing")]
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 SECTIONS = dict(re.findall(r"^### `(\w+)`\n(.*?)(?=^#|\Z)", REFERENCE, re.MULTILINE | re.DOTALL))
 OUTSIDE_SECTIONS = re.sub(r"(?ms)^### `.*?(?=^#|\Z)", "", REFERENCE)
-ROWS = {match[1]: match[0] for match in re.finditer(r"(?m)^\| `(\w+).*", OUTSIDE_SECTIONS)}
+ROWS = {match[1]: match[0] for match in re.finditer(r"(?m)^\| `(?:await )?(\w+).*", OUTSIDE_SECTIONS)}
 
 
 def spans(text):
@@ -77,7 +77,7 @@ def test_a_row_has_the_members_of_its_class(name):
 
 @pytest.mark.parametrize("name", sorted(PUBLIC))
 def test_a_signature_is_the_real_one(name):
-    shown = {span for span in spans(REFERENCE) if span.startswith(f"{name}(")}
+    shown = {span for span in spans(REFERENCE) if span.removeprefix("await ").startswith(f"{name}(")}
     if shown or inspect.isfunction(PUBLIC[name]):
         assert shown == {written(name, PUBLIC[name])}
 
