@@ -1,7 +1,7 @@
 """An asyncio and trio actor runtime for concurrent llama.cpp generation.
 
-What this module, `actors`, `blocking`, `mcp`, `server` and `testing` export is the public API. The rest may
-change.
+What this module, `actors`, `blocking`, `mcp`, `metrics`, `server` and `testing` export is the public API. The
+rest may change.
 """
 
 from llama_actors.actors import (
@@ -43,10 +43,12 @@ from llama_actors.errors import (
 )
 from llama_actors.generation.options import RequestOptions
 from llama_actors.generation.request import Stream
+from llama_actors.generation.timing import Histogram
 from llama_actors.hosting.options import Ray
 from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.messages import Message, ToolCall
 from llama_actors.model.actor import ModelSpec, open_model
+from llama_actors.model.manager import ModelManager, open_models
 from llama_actors.model.map import MapResult, MapStream
 from llama_actors.model.model import Model, ModelInfo, Stats
 from llama_actors.model.options import MTP, ModelOptions, PromptLookup
@@ -77,6 +79,7 @@ __all__ = [
     "EmbeddingStream",
     "Embeddings",
     "Event",
+    "Histogram",
     "InvalidConstraint",
     "InvalidOutput",
     "LlamaError",
@@ -87,6 +90,7 @@ __all__ = [
     "Message",
     "Model",
     "ModelInfo",
+    "ModelManager",
     "ModelOptions",
     "ModelSpec",
     "Overloaded",
@@ -119,5 +123,6 @@ __all__ = [
     "Usage",
     "open_embedder",
     "open_model",
+    "open_models",
     "open_supervisor",
 ]

@@ -13,6 +13,8 @@ class LlamaError(Exception):
 
     reply: Reply | None = None
     """What the request had produced when it failed, if it got as far as being accepted."""
+    request_id: str | None = None
+    """That of the request that it ended, as in the log."""
 
 
 class LoadError(LlamaError):

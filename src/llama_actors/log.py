@@ -1,9 +1,11 @@
 """Loggers that say nothing until the application sets up structlog or `logging`."""
 
 import logging
+import secrets
 from typing import Any
 
 import structlog
+from structlog.contextvars import get_contextvars, merge_contextvars
 
 logging.getLogger("llama_actors").addHandler(logging.NullHandler())
 
@@ -16,14 +18,15 @@ def _for_logging(logger: Any, level: str, event: Any) -> tuple[tuple[str], dict[
     return (_as_text(logger, level, event),), {"exc_info": error}
 
 
-_PLAIN: list[Any] = [structlog.stdlib.filter_by_level, _for_logging]
+_PLAIN: list[Any] = [structlog.stdlib.filter_by_level, merge_contextvars, _for_logging]
 
 
 class Logger:
     """Follows the application's structlog set-up, and without one writes to `logging`.
 
     The choice is made for each event because unconfigured structlog prints to stdout, and
-    applications configure it after their imports.
+    applications configure it after their imports. Either way, an event has the fields that are bound in
+    the context variables.
     """
 
     def __init__(self, name: str) -> None:
@@ -33,4 +36,11 @@ class Logger:
         )
 
     def __getattr__(self, level: str) -> Any:
-        return getattr(structlog.get_logger(self._name) if structlog.is_configured() else self._plain, level)
+        if not structlog.is_configured():
+            return getattr(self._plain, level)
+        return getattr(structlog.get_logger(self._name).bind(**get_contextvars()), level)
+
+
+def choose_request_id() -> str:
+    """The id that the application has bound for this work, or else a new one."""
+    return str(get_contextvars().get("request_id") or secrets.token_hex(12))

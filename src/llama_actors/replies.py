@@ -1,6 +1,6 @@
 """What a request gives back."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
 
 from llama_actors.messages import Message, ToolCall, unanswered_calls
@@ -32,12 +32,29 @@ class Usage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Timings:
-    """The three phases follow one another, from the moment that the prompt was tokenized."""
+    """Where a request's time went, summed over its rounds. Each moment counts in exactly one phase."""
 
+    turn_seconds: float = 0
+    """Behind its session's earlier turns, on this worker or another."""
+    prepare_seconds: float = 0
+    """Rendering and tokenizing the prompt, and building any grammar."""
     queue_seconds: float = 0
+    """Waiting for a slot."""
     prompt_seconds: float = 0
-    """Until the first token."""
+    """From then until the first token."""
     generation_seconds: float = 0
+    tool_seconds: float = 0
+    """In tools. A stream's tools also wait for its reader to ask for the next event."""
+    store_seconds: float = 0
+    """Committing a session's turn."""
+
+    @property
+    def total_seconds(self) -> float:
+        """The whole wait."""
+        return sum(getattr(self, phase) for phase in PHASES)
+
+
+PHASES = tuple(Timings.__annotations__)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -76,6 +93,10 @@ class Reply(Generic[Value]):
     """One for each completion token, if they were asked for."""
     trimmed_messages: int = 0
     """How many messages of a session's history were left out of the prompt to make it fit."""
+    stop_string: str | None = None
+    """The one of `stop` that ended it, if any did."""
+    request_id: str = field(default="", compare=False)
+    """As in its log lines. It is the `request_id` of the caller's structlog context, or else random."""
 
     @property
     def pending_calls(self) -> tuple[ToolCall, ...]:

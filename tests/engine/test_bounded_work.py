@@ -59,7 +59,7 @@ def test_resuming_holds_back_what_an_unbroken_run_would(text, stops, data):
     cut = data.draw(st.integers(0, len(pieces)))
     unbroken, resumed = TextAssembler(tuple(stops)), TextAssembler(tuple(stops))
     unbroken.add(b"".join(pieces[:cut]))
-    assume(not unbroken.stopped)
+    assume(not unbroken.stop)
     resumed.resume(reversed(pieces[:cut]))
     rest = b"".join(pieces[cut:])
     assert (resumed.add(rest), resumed.flush()) == (unbroken.add(rest), unbroken.flush())

@@ -11,7 +11,7 @@ def assemble(pieces, stops=()):
     assembler, texts = TextAssembler(tuple(stops)), []
     for piece in pieces:
         texts.append(assembler.add(piece))
-        if assembler.stopped:
+        if assembler.stop:
             break
     return [*texts, assembler.flush()]
 

@@ -50,7 +50,7 @@ def test_after_each_piece_all_that_is_safe_has_been_shown_and_no_more(data, outp
         fed += piece
         shown += assembler.add(piece)
         safe, held, stopped = naive(fed, stops)
-        assert (shown, assembler.stopped) == (safe, stopped)
+        assert (shown, bool(assembler.stop)) == (safe, stopped)
         if stopped:
             break
     assert (assembler.flush(), assembler.flush()) == (held, "")

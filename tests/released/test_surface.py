@@ -1,6 +1,7 @@
 """Whatever version 0.1.0 made public stays. Additions pass, unless they are required; nothing else does."""
 
 import json
+import re
 from pathlib import Path
 
 import httpx
@@ -27,9 +28,13 @@ def breaks(released, current):
     def required(facts):
         return {fact for fact in facts if fact.startswith("requires ")}
 
+    def plain(facts):
+        """A default such as `Timings(queue_seconds=0)` is the same when its class gains a field of zero."""
+        return {re.sub(r"\((\w+=0(, )?)+\)$", "()", fact) for fact in facts}
+
     found = [f"{subject} is gone" for subject in released if subject not in current]
     for subject in released.keys() & current.keys():
-        before, now = set(released[subject]), set(current[subject])
+        before, now = plain(released[subject]), plain(current[subject])
         found += [f"{subject} lost {fact}" for fact in before - required(before) - now]
         found += [f"{subject} now {fact}" for fact in required(now) - before]
     return sorted(found)

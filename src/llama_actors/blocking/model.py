@@ -273,14 +273,24 @@ class Model(Lifetime[llama_actors.Model]):
     complete = awaiting(llama_actors.Model.complete)
 
     def stream_complete(
-        self, prompt: str | Sequence[int], *, type: Any = None, **options: Unpack[RequestOptions]
+        self,
+        prompt: str | Sequence[int],
+        *,
+        type: Any = None,
+        special: bool = False,
+        **options: Unpack[RequestOptions],
     ) -> Stream:
         """See `llama_actors.Model.stream_complete`."""
-        stream = self._loop.call(self._handle.stream_complete, prompt, type=type, **options)
+        stream = self._loop.call(self._handle.stream_complete, prompt, type=type, special=special, **options)
         return Stream(stream, self)
 
     tokenize = awaiting(llama_actors.Model.tokenize)
     detokenize = awaiting(llama_actors.Model.detokenize)
+    token_bytes = calling(llama_actors.Model.token_bytes)
+
+    def count_tokens(self, prompt: Conversation, **options: Unpack[RequestOptions]) -> int:
+        """See `llama_actors.Model.count_tokens`."""
+        return self._loop.wait(partial(self._handle.count_tokens, request_messages(prompt), **options))
 
     def session(self, name: str, **options: Unpack[SessionOptions]) -> Session:
         """See `llama_actors.Model.session`."""

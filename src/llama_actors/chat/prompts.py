@@ -119,9 +119,10 @@ class Prompts:
         size = size_of((messages, shaping.schemas, shaping.variables), _LONG_CHARACTERS)
         return await in_thread(lambda: self._chat(messages, shaping), self._queue_for(size))
 
-    async def raw(self, prompt: str | list[int]) -> Prompt:
+    async def raw(self, prompt: str | list[int], *, special: bool = False) -> Prompt:
         if isinstance(prompt, str):
-            tokens = await self._with_text(prompt, lambda: self._encode(self.tokenizer.mask(prompt)))
+            mask = self.tokenizer.mask
+            tokens = await self._with_text(prompt, lambda: self._encode(prompt if special else mask(prompt)))
         else:
             tokens = prompt
         if not tokens:

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeAlias
 import msgspec
 from anyio.lowlevel import checkpoint
 
+from llama_actors import tracing
 from llama_actors.actors.tasks import in_thread, run_together
 from llama_actors.chat.arguments import Callee, SchemaArguments, SignatureArguments, as_json
 from llama_actors.constraints.schemas import plain_copy
@@ -148,15 +149,27 @@ class Toolbox:
         return [result_of(call, results[index]) for index, call in enumerate(calls)]
 
     async def _result(self, call: ToolCall) -> str:
-        try:
-            if call.name not in self.functions:
-                names = ", ".join(tool["function"]["name"] for tool in self.schemas)
-                raise ToolError(f"there is no tool called {call.name!r}; use one of {names}")
-            text = await self.functions[call.name].call(call.arguments)
-        except ToolError as error:
-            text = f"Error: {error}"
-        # A file name can hold lone surrogates, and the tool has run, so it is too late to refuse.
-        return text.encode(errors="replace").decode()
+        function = self.functions.get(call.name)
+        name = call.name if function else "unknown"  # A name that the model made up is part of its reply.
+        with tracing.span("execute_tool", name) as span:
+            try:
+                if not function:
+                    names = ", ".join(tool["function"]["name"] for tool in self.schemas)
+                    raise ToolError(f"there is no tool called {call.name!r}; use one of {names}")
+                if span:
+                    span.set({"gen_ai.tool.call.id": call.id})
+                text = await function.call(call.arguments)
+            except ToolError as error:
+                text = f"Error: {error}"
+                if span:
+                    span.fail(type(error).__name__)
+            # A file name can hold lone surrogates, and the tool has run, so it is too late to refuse.
+            text = text.encode(errors="replace").decode()
+            if span and span.takes_content:
+                span.set(
+                    {"gen_ai.tool.call.arguments": as_json(call.arguments), "gen_ai.tool.call.result": text}
+                )
+        return text
 
 
 def result_of(call: ToolCall, text: str) -> Message:

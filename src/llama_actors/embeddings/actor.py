@@ -15,13 +15,14 @@ from llama_actors.embeddings.inputs import Framer
 from llama_actors.embeddings.options import (
     EmbedderOptions,
     PoolSettings,
+    is_reranker,
     parse_embedder_options,
     plan_workers,
 )
 from llama_actors.engine.protocol import Closed, Pong
 from llama_actors.errors import LoadError
-from llama_actors.hosting.actor import HostingActor
-from llama_actors.hosting.files import find_files
+from llama_actors.hosting.actor import HostingActor, Kind
+from llama_actors.hosting.files import ModelFiles, find_files
 from llama_actors.hosting.link import HostLost, Link, with_traceback
 from llama_actors.llama.embedder import Embedded, Event, PoolHostSpec, Ready, Shape
 from llama_actors.validation import StrPath
@@ -71,6 +72,14 @@ class PoolActor(HostingActor[Embedder, PoolReplica]):
         async with open_bare_task_group() as self._readers:  # Of streams' sources.
             yield
             self._readers.cancel_scope.cancel()
+
+    def kind(self, files: ModelFiles) -> Kind:
+        pooling = self._settings.pooling
+        return "reranking" if (pooling == "rank" if pooling else is_reranker(files)) else "embedding"
+
+    @property
+    def is_busy(self) -> bool:
+        return bool((stats := self.handle.stats()).active or stats.queued)
 
     def host_spec(self) -> PoolHostSpec:
         return self._spec

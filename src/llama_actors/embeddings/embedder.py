@@ -12,6 +12,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from msgspec import Meta
 from msgspec.structs import replace
 
+from llama_actors import tracing
 from llama_actors.actors import ChildStatus
 from llama_actors.actors.tasks import in_thread
 from llama_actors.embeddings.dispatcher import PoolDispatcher, Submission, shortest_first
@@ -140,9 +141,11 @@ class Embedder:
             return vector
         settings = self._parse(options)
         check_many("texts", texts)
-        submission, _ = await self._submit(listed := list(texts), settings)
-        await self._wait(submission)
-        return await _off_the_loop(listed, lambda: self._vectors(submission, settings))
+        with tracing.span("embeddings", self.info.name) as span:
+            submission, inputs = await self._submit(listed := list(texts), settings)
+            _note_tokens(span, inputs)
+            await self._wait(submission)
+            return await _off_the_loop(listed, lambda: self._vectors(submission, settings))
 
     def stream(
         self,
@@ -189,12 +192,14 @@ class Embedder:
         query = settings.query_prefix + checked_input("the query", query)
         check_many("documents", documents)
         texts = list(documents)
-        pair = await in_thread(lambda: self._framer.pair(query), self._framer.threads)
-        submission, inputs = await self._submit(
-            texts, settings, lambda text: pair(settings.document_prefix + text)
-        )
-        await self._wait(submission)
-        return await _off_the_loop(texts, rank)
+        with tracing.span("rerank", self.info.name) as span:
+            pair = await in_thread(lambda: self._framer.pair(query), self._framer.threads)
+            submission, inputs = await self._submit(
+                texts, settings, lambda text: pair(settings.document_prefix + text)
+            )
+            _note_tokens(span, inputs)
+            await self._wait(submission)
+            return await _off_the_loop(texts, rank)
 
     def stats(self) -> EmbedderStats:
         """A snapshot of the pool's load and counters."""
@@ -375,6 +380,11 @@ class EmbeddingStream:
         feed.add(_Chunk(texts, submission, inputs))
         while len(feed.pending) >= CHUNKS_AHEAD:
             await feed.changed.wait()
+
+
+def _note_tokens(span: tracing.Span | None, inputs: Inputs) -> None:
+    if span:
+        span.set({"gen_ai.usage.input_tokens": sum(map(len, inputs.tokens))})
 
 
 async def _off_the_loop(texts: Sequence[str], work: Callable[[], Result]) -> Result:

@@ -18,7 +18,8 @@ class TextAssembler:
     """Holds back half a character, and whatever may turn out to begin a stop string."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self.stopped = False
+        self.stop: str | None = None
+        """The stop string that has ended the text."""
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
@@ -32,8 +33,9 @@ class TextAssembler:
         for end in range(len(self._held) + 1, len(text) + 1):
             start = self._index.start_of_partial(text, start, end)
             if start < end and self._index.ends_with_stop(text[start:end]):
-                self.stopped, self._held = True, ""
-                return text[: end - max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))]
+                self._held = ""
+                self.stop = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                return text[: end - len(self.stop)]
         self._held = text[start:]
         return text[:start]
 
@@ -165,7 +167,7 @@ class Job(Claim):
 
     def end(self, output: Output, ending: Ending) -> Output:
         output.text += self._text.flush()
-        output.ending = ending
+        output.ending, output.stop = ending, self._text.stop
         return output
 
     def _append(self, samples: Iterable[Sample], output: Output) -> None:
@@ -183,11 +185,7 @@ class Job(Claim):
         output.samples.append(sample)
         self.tokens.append(token)
         output.text += self._text.add(self._piece(token))
-        if (
-            self._text.stopped
-            or token in self._backend.end_tokens
-            or (self.matcher and self.matcher.finished)
-        ):
+        if self._text.stop or token in self._backend.end_tokens or (self.matcher and self.matcher.finished):
             return "stop"
         return None if self.allowance else "length"
 

@@ -235,6 +235,8 @@ class Output(Struct, array_like=True):
     accepted: int = 0
     ending: Ending | None = None
     error: str = ""
+    stop: str | None = None
+    """The stop string that ended it."""
 
 
 class Gauges(Struct, frozen=True, array_like=True):

@@ -1,9 +1,8 @@
 """A request's life: make the prompt, decode a reply, run its tools, and repeat until it is answered."""
 
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any, TypeAlias
@@ -15,11 +14,12 @@ from llama_actors.chat.prompts import Expectation, Prompt, Prompts, Shaping
 from llama_actors.engine.protocol import SHARED, Output, Sample, Sampling, Submit
 from llama_actors.errors import ActorStopped, ContextOverflow, InvalidOutput
 from llama_actors.generation.journal import Decoded, Recovered, RoundEnded, ToolsRan, with_results
+from llama_actors.generation.observing import Observer
 from llama_actors.generation.options import Options, parse_options
 from llama_actors.generation.request import Request, RequestGroup
 from llama_actors.generation.router import Router, Ticket, log
 from llama_actors.messages import Message, ToolCall
-from llama_actors.replies import FinishReason, Logprob, Part, Reasoning, Reply, Text, Timings, Usage
+from llama_actors.replies import FinishReason, Logprob, Part, Reasoning, Reply, Text, Usage
 
 MakePrompt: TypeAlias = Callable[[list[Message], Shaping], Awaitable[Prompt]]
 """Takes the messages that earlier rounds have added."""
@@ -33,6 +33,7 @@ class Responder:
     router: Router
     prompts: Prompts
     defaults: Sampling
+    observer: Observer
 
     def check_open(self) -> None:
         self.router.check_usable()
@@ -56,7 +57,11 @@ class Responder:
         What is `recovered` from an earlier attempt is passed over.
         """
         shaping, added = options.shaping, list[Message]()
-        request.rounds += recovered.rounds if recovered else ()
+        request.options = options
+        request.stopwatch.begin("prepare_seconds")
+        if recovered and recovered.rounds:
+            request.rounds += recovered.rounds
+            request.stopwatch.add(recovered.rounds[-1].timings)
         if engine == SHARED:
             request.join_queue()
         in_stops = await self.prompts.control_tokens_in(options.stop)
@@ -93,7 +98,8 @@ class Responder:
         """Generate one round, across crashes and moves. However it ends, it joins `request.rounds`."""
         await checkpoint_if_cancelled()
         number, session = ticket.number, ticket.session
-        log.info("request started", request=number, session=session, prompt_tokens=len(round_.prompt.tokens))
+        log.debug("round started", round=number, session=session, prompt_tokens=len(round_.prompt.tokens))
+        request.stopwatch.begin("queue_seconds")
         try:
             while not round_.ending:
                 self.router.submit(ticket, round_.command(ticket))
@@ -106,10 +112,7 @@ class Responder:
             await self.router.withdraw(ticket)
             request.rounds.append(reply := round_.finish(ticket))
             request.record(RoundEnded(reply))
-            failure = ticket.error or self.router.stopped
-            outcome = type(failure).__name__ if failure else reply.finish_reason
-            result = "cancelled" if request.cancelled else outcome
-            log.info("request ended", request=number, session=session, result=result, **asdict(reply.usage))
+            log.debug("round ended", round=number, session=session, result=reply.finish_reason)
         await checkpoint_if_cancelled()
 
     async def _value(self, reply: Reply, expectation: Expectation, shaping: Shaping, options: Options) -> Any:
@@ -149,7 +152,7 @@ class Round:
         self._parts: list[Part] = []
         self._logprobs: list[Logprob] = []
         self._logprobs_streamed = self._drafted = self._accepted = 0
-        self._submitted_at = time.perf_counter()
+        self._stop_string: str | None = None
 
     def command(self, ticket: Ticket) -> Submit:
         return Submit(
@@ -172,7 +175,7 @@ class Round:
         self._drafted += output.drafted
         self._accepted += output.accepted
         ending = output.ending if output.ending in ("stop", "length", "cancelled") else None
-        self._request.record(decoded := Decoded(output.samples, output.text, ending))
+        self._request.record(decoded := Decoded(output.samples, output.text, ending, output.stop))
         self._emit(self._read(decoded))
 
     def restore(self, recovered: Recovered) -> None:
@@ -191,8 +194,11 @@ class Round:
             self._emit(parser.finish())
         text, reasoning = text_of(Text, self._parts), text_of(Reasoning, self._parts)
         calls = tuple(part for part in self._parts if isinstance(part, ToolCall))
-        ended_at = time.perf_counter()
-        started_at, first_token_at = ticket.started_at or ended_at, ticket.first_token_at or ended_at
+        stopwatch = self._request.stopwatch
+        if ticket.started_at:
+            stopwatch.begin("prompt_seconds", ticket.started_at)
+        if ticket.first_token_at:
+            stopwatch.begin_generation(ticket.first_token_at)
         return Reply(
             text=text,
             reasoning=reasoning,
@@ -206,11 +212,8 @@ class Round:
                 drafted_tokens=self._drafted,
                 accepted_tokens=self._accepted,
             ),
-            timings=Timings(
-                queue_seconds=started_at - self._submitted_at,
-                prompt_seconds=first_token_at - started_at,
-                generation_seconds=ended_at - first_token_at,
-            ),
+            timings=stopwatch.read(),  # Those of all rounds so far, for whoever may have to carry on.
+            stop_string=self._stop_string,
             logprobs=tuple(self._logprobs),
         )
 
@@ -218,7 +221,8 @@ class Round:
         self._tokens += [sample[0] for sample in decoded.samples]
         if self._options.sampling.logprobs is not None:
             self._logprobs += map(self._logprob, decoded.samples)
-        self.ending = decoded.ending or self.ending
+        if decoded.ending:
+            self.ending, self._stop_string = decoded.ending, decoded.stop
         if not decoded.text:
             return ()
         return parser.feed(decoded.text) if (parser := self._expectation.parser) else [Text(decoded.text)]

@@ -21,6 +21,7 @@ class Decoded(Struct, tag="decoded", omit_defaults=True):
     samples: list[Sample]
     text: str = ""
     ending: Literal["stop", "length", "cancelled"] | None = None
+    stop: str | None = None
 
 
 class Emitted(Struct, tag="emitted", omit_defaults=True):

@@ -17,6 +17,7 @@ from llama_actors.engine.protocol import Sampling
 from llama_actors.messages import check_size
 from llama_actors.validation import checked, checked_text, converted
 
+RANDOM_SEED = -1
 _MOST_STOPS = 256
 _LONGEST_STOP = 1024
 _LONGEST_SCOPE = 8192
@@ -48,6 +49,7 @@ class RequestOptions(TypedDict, total=False):
     penalty_window: Annotated[int, Meta(ge=0, le=1 << 20)] | None
     """How many of the latest tokens, prompt included, the three penalties look at."""
     seed: int | None
+    """As in llama.cpp, -1 is the same as none: the draws are random."""
     stop: str | Sequence[str] | None
     """The reply ends before the first of these strings."""
     logit_bias: Mapping[int, float] | None
@@ -116,7 +118,8 @@ def parse_options(given: Mapping[str, Any], defaults: Sampling, vocabulary_size:
     # What is left is the sampler's.
     options["logprobs"] = _alternatives(options.get("logprobs", False), vocabulary_size)
     options["logit_bias"] = _biases(options.get("logit_bias", {}), vocabulary_size)
-    options["seed"] = options["seed"] % 2**64 if "seed" in options else secrets.randbits(64)
+    seed = options.get("seed", RANDOM_SEED)
+    options["seed"] = secrets.randbits(64) if seed == RANDOM_SEED else seed % 2**64
     return Options(msgspec.structs.replace(defaults, **options), max_tokens, stop, priority, scope, shaping)
 
 

@@ -7,18 +7,22 @@ Nothing of the application's can reach the request's own task, so the shields th
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from structlog.contextvars import bind_contextvars
 
 from llama_actors.actors.tasks import Signal, callback_scheduler
 from llama_actors.errors import ActorCrashed, ActorStopped, LlamaError, Overloaded, afresh, caused_by
 from llama_actors.generation.journal import Emitted, Record, Recorder
+from llama_actors.generation.options import Options
 from llama_actors.generation.router import Ticket
-from llama_actors.replies import Done, Event, Part, Reply, Timings, Usage
+from llama_actors.generation.timing import Stopwatch
+from llama_actors.log import choose_request_id
+from llama_actors.replies import Done, Event, Part, Reply, Usage
 
 Result = TypeVar("Result")
 Handler: TypeAlias = Callable[["Request"], Awaitable[Result]]
@@ -74,8 +78,12 @@ class Request:
 
     def __init__(self, group: RequestGroup, handler: Handler[Any], reader: "Reader | None" = None) -> None:
         group.check_usable()
+        self.id = choose_request_id()
+        self.stopwatch = Stopwatch()
         self.reader = reader
         self.recorder: Recorder | None = None
+        self.options: Options | None = None
+        """Once it is being answered."""
         self.rounds: list[Reply] = []
         self.ticket: Ticket | None = None
         """The latest round's, once the request has been accepted."""
@@ -91,6 +99,7 @@ class Request:
 
     async def _run(self, handler: Handler[Any]) -> None:
         enclosing_requests.set((*enclosing_requests.get(), self))
+        bind_contextvars(request_id=self.id)
         try:
             self._outcome = await handler(self)
         except anyio.get_cancelled_exc_class() as error:
@@ -99,13 +108,13 @@ class Request:
                 error, ActorCrashed("a cancellation that nobody asked for ended this request")
             )
         except BaseException as error:
-            if isinstance(error, LlamaError) and error.reply is None and self.rounds:
-                error.reply = joined(self.rounds)
             self._outcome = error
             is_awaited = self.reader.is_waiting if self.reader else not self.cancelled
             if not (isinstance(error, Exception) or is_awaited):
                 raise  # Ctrl-C must not wait for a reader who may never come.
         finally:
+            if isinstance(self._outcome, LlamaError):
+                self.explain(self._outcome)
             self.ended = True
             self._group.live.remove(self)
             self._group.queue.discard(self)
@@ -169,6 +178,7 @@ class Request:
     async def run_when_awaited(self, tools: Callable[[], Awaitable[Result]]) -> Result:
         """A stream's tools start only once its reader has had every event so far, and asks for the next."""
         self.is_at_tools = True
+        self.stopwatch.begin("tool_seconds")
         try:
             while self.reader and (self.reader.is_behind or not self.reader.is_waiting):
                 await self.changed.wait()
@@ -176,11 +186,22 @@ class Request:
             return await tools()
         finally:
             self.is_at_tools = False
+            self.stopwatch.begin("prepare_seconds")
             self.changed.notify()
 
+    def reply_so_far(self) -> Reply:
+        """The rounds as one reply, with the id and all the time until now."""
+        reply = _joined(self.rounds) if self.rounds else Reply(finish_reason="error")
+        return replace(reply, request_id=self.id, timings=self.stopwatch.read())
+
+    def explain(self, error: LlamaError) -> None:
+        """A tool may pass on another request's error, which keeps what it has."""
+        error.request_id = error.request_id or self.id
+        if error.reply is None and self.rounds:
+            error.reply = self.reply_so_far()
+
     def reply(self) -> Reply:
-        """The rounds so far, as one reply."""
-        reply = joined(self.rounds) if self.rounds else Reply(finish_reason="cancelled")
+        reply = self.reply_so_far()
         return replace(reply, finish_reason="cancelled", value=None) if self.cancelled else reply
 
     # The caller's side.
@@ -348,7 +369,7 @@ async def _acceptance(request: Request) -> None:
         await request.result()
 
 
-def joined(rounds: Sequence[Reply]) -> Reply:
+def _joined(rounds: Sequence[Reply]) -> Reply:
     if len(rounds) == 1:
         return rounds[0]
     return replace(
@@ -358,11 +379,7 @@ def joined(rounds: Sequence[Reply]) -> Reply:
         tool_calls=tuple(call for reply in rounds for call in reply.tool_calls),
         messages=tuple(message for reply in rounds for message in reply.messages),
         logprobs=tuple(entry for reply in rounds for entry in reply.logprobs),
-        usage=Usage(**_totals([reply.usage for reply in rounds])),
-        timings=Timings(**_totals([reply.timings for reply in rounds])),
+        usage=Usage(
+            **{name: sum(getattr(reply.usage, name) for reply in rounds) for name in Usage.__slots__}
+        ),
     )
-
-
-def _totals(records: Sequence[Usage | Timings]) -> dict[str, Any]:
-    names = [field.name for field in fields(records[0])]
-    return {name: sum(getattr(record, name) for record in records) for name in names}

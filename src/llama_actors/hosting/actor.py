@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, Self
+from typing import Any, Generic, Literal, Self, TypeAlias
 from weakref import WeakValueDictionary
 
 import anyio
@@ -22,6 +22,8 @@ from llama_actors.hosting.process import ProcessLink
 from llama_actors.hosting.replicas import AnyReplica, Crash, Dispatcher
 from llama_actors.log import Logger
 from llama_actors.progress import Progress
+
+Kind: TypeAlias = Literal["generation", "embedding", "reranking"]
 
 SCRIPTS: WeakValueDictionary[bytes, Callable[[Any, Isolation], Link]] = WeakValueDictionary()
 """What to connect to for each file that has no weights. A script can be opened by its path alone."""
@@ -43,6 +45,15 @@ class HostingActor(Child[Handle], Generic[Handle, AnyReplica]):
         self._supervisor: Supervisor | None = None
 
     @abstractmethod
+    def kind(self, files: ModelFiles) -> Kind:
+        """What it would be for, with these files."""
+
+    @property
+    @abstractmethod
+    def is_busy(self) -> bool:
+        """Once it has opened: whether closing it would fail any work."""
+
+    @abstractmethod
     def host_spec(self) -> HostSpec: ...
 
     @abstractmethod
@@ -55,6 +66,10 @@ class HostingActor(Child[Handle], Generic[Handle, AnyReplica]):
 
     def build(self) -> Self:
         return self
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._dispatcher.stopped is not None
 
     @task_block
     async def running_alone(self) -> AsyncIterator[Handle]:

@@ -84,6 +84,20 @@ class Tokenizer:
             tokens.extend(tokenize(text[start:end], lambda count: progress(len(tokens) + count)))
         return tokens
 
+    def special_tokens(self) -> dict[str, int]:
+        """Those that it has, by their role. The start and the end count only if texts are to get them."""
+        vocabulary = self._vocabulary
+        tokens = {
+            "start": vocabulary.bos if vocabulary.adds_bos else -1,
+            "end": vocabulary.eos if vocabulary.adds_eos else -1,
+            "fim_prefix": vocabulary.fim_prefix,
+            "fim_suffix": vocabulary.fim_suffix,
+            "fim_middle": vocabulary.fim_middle,
+            "fim_repository": vocabulary.fim_repository,
+            "fim_file": vocabulary.fim_file,
+        }
+        return {role: token for role, token in tokens.items() if token >= 0}
+
     def has_special(self, *texts: str) -> bool:
         return self._special.issuperset(texts)
 

@@ -17,11 +17,12 @@ from llama_actors.chat.prompts import CHATML, Prompts, own_template
 from llama_actors.engine.protocol import SHARED, Closed, Event, Limits, Open, Opened, Report
 from llama_actors.errors import ActorCrashed, ActorStopped, LoadError
 from llama_actors.generation.answer import Responder
+from llama_actors.generation.observing import Observer
 from llama_actors.generation.options import sampling_defaults
 from llama_actors.generation.request import RequestGroup
 from llama_actors.generation.router import ModelReplica, Router, log
-from llama_actors.hosting.actor import HostingActor
-from llama_actors.hosting.files import find_files
+from llama_actors.hosting.actor import HostingActor, Kind
+from llama_actors.hosting.files import ModelFiles, find_files
 from llama_actors.hosting.link import Link, with_traceback
 from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.llama.weights import pin_files, why_it_cannot_generate
@@ -99,6 +100,13 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             # A host that was closing when it should have forgotten a session may have saved it instead.
             for session in {session for replica in self._router.replicas for session in replica.to_forget}:
                 await self._sessions.home.erase_snapshots(session)
+
+    def kind(self, files: ModelFiles) -> Kind:
+        return "generation"
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._requests.live)
 
     def host_spec(self) -> ModelHostSpec:
         return ModelHostSpec(self.files.weights)
@@ -191,7 +199,8 @@ class ModelActor(HostingActor[Model, ModelReplica]):
         self._requests = RequestGroup(
             self._tasks, self._router.check_usable, limits.slots * replicas, settings.max_queue
         )
-        responder = Responder(self._requests, self._router, self._prompts, sampling_defaults(files.metadata))
+        defaults = sampling_defaults(files.metadata)
+        responder = Responder(self._requests, self._router, self._prompts, defaults, Observer(files.name))
         self._sessions = Sessions(self._open_home(responder), self._context, settings.max_dedicated_sessions)
         info = ModelInfo(
             name=files.name,
@@ -211,6 +220,7 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             cache=limits.cache,
             gpu_layers=limits.gpu_layers,
             cpu_moe=limits.cpu_moe,
+            special_tokens=MappingProxyType(files.tokenizer.special_tokens()),
             chat_template=self._prompts.source,
             metadata=MappingProxyType(files.metadata),
         )

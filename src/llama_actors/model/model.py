@@ -15,8 +15,10 @@ from llama_actors.chat.prompts import Prompt, Shaping
 from llama_actors.engine.protocol import CacheAbilities
 from llama_actors.feeds import OnError, check_many, checked_on_error
 from llama_actors.generation.answer import MakePrompt, Responder
-from llama_actors.generation.options import Options, RequestOptions, checked_tokens
+from llama_actors.generation.observing import Operation
+from llama_actors.generation.options import RANDOM_SEED, Options, RequestOptions, checked_tokens
 from llama_actors.generation.request import Handler, Request, Stream
+from llama_actors.generation.timing import Histogram
 from llama_actors.hosting.replicas import ReplicaStats
 from llama_actors.messages import Conversation, Message, request_messages
 from llama_actors.model.map import MapStream
@@ -53,6 +55,9 @@ class ModelInfo:
     """The output counts as one."""
     cpu_moe: int = 0
     """How many layers keep their experts on the CPU."""
+    special_tokens: Mapping[str, int] = field(default_factory=dict, repr=False)
+    """By role: "start" and "end" if texts are to get them, and any "fim_prefix", "fim_suffix", "fim_middle",
+    "fim_repository" and "fim_file", for filling in the middle of code."""
     chat_template: str | None = field(repr=False)
     metadata: Mapping[str, str] = field(repr=False)
     """The GGUF's scalar values, as text."""
@@ -78,6 +83,10 @@ class Stats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     replicas: tuple[ReplicaStats, ...] = field(default=(), repr=False)
+    results: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
+    """How many requests have ended with each finish reason, or with each type of error."""
+    latencies: Mapping[str, Histogram] = field(default_factory=dict, repr=False, hash=False)
+    """For each phase of `Timings`, for "total_seconds", and for "first_token_seconds"."""
 
 
 class Model:
@@ -159,7 +168,7 @@ class Model:
             self._chat_handler,
             prompts,
             self._parse({**options, "type": type}),
-            is_seeded=options.get("seed") is not None,
+            is_seeded=options.get("seed") not in (None, RANDOM_SEED),
             on_error=checked_on_error(on_error),
         )
 
@@ -168,19 +177,26 @@ class Model:
         prompt: str | Sequence[int],
         *,
         type: type[Value] | None = None,
+        special: bool = False,
         **options: Unpack[RequestOptions],
     ) -> Reply[Value]:
         """Continue plain text, or token ids exactly as they are given.
 
-        It is like `generate`, but no template is applied, so it takes no tools and no `thinking`.
+        It is like `generate`, but no template is applied, so it takes no tools and no `thinking`. Only with
+        `special` does text such as `<|im_end|>` become that control token.
         """
-        return await self._responder.requests.run(self._raw(prompt, {**options, "type": type}))
+        return await self._responder.requests.run(self._raw(prompt, special, {**options, "type": type}))
 
     def stream_complete(
-        self, prompt: str | Sequence[int], *, type: Any = None, **options: Unpack[RequestOptions]
+        self,
+        prompt: str | Sequence[int],
+        *,
+        type: Any = None,
+        special: bool = False,
+        **options: Unpack[RequestOptions],
     ) -> Stream:
         """`complete`, as a `Stream` of events."""
-        return self._stream(self._raw(prompt, {**options, "type": type}))
+        return self._stream(self._raw(prompt, special, {**options, "type": type}))
 
     async def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """Return the token ids of a text, with no start token.
@@ -195,6 +211,24 @@ class Model:
         self._responder.router.check_usable()
         ids = checked_tokens("tokens", tokens, self.info.vocabulary_size)
         return await self._responder.prompts.detokenize(ids, special=special)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return what one token stands for, which may be only part of a character."""
+        [checked] = checked_tokens("token", [token], self.info.vocabulary_size)
+        return self._responder.prompts.tokenizer.piece(checked)
+
+    async def count_tokens(self, prompt: Conversation, **options: Unpack[RequestOptions]) -> int:
+        """Return the `prompt_tokens` that `generate` would have, with the template and any tools.
+
+        Raises:
+            ContextOverflow: Only if the prompt is so far past the context's size that counting is given up.
+            InvalidConstraint: As for `generate`.
+        """
+        self._responder.router.check_usable()
+        prompts, shaping = self._responder.prompts, self._responder.parse(options).shaping
+        made = await prompts.chat(request_messages(prompt), shaping)
+        await prompts.expect(made, shaping)
+        return len(made.tokens)
 
     async def session(self, name: str, **options: Unpack[SessionOptions]) -> Session:
         """Open the conversation of this name: the one that is open, a stored one, or else a new one.
@@ -275,12 +309,13 @@ class Model:
 
     def stats(self) -> Stats:
         """A snapshot of the model's load, caches and token counters."""
-        router = self._responder.router
+        # Whatever is iterated is copied first, since a metrics exporter calls this from its own thread.
+        router, tally = self._responder.router, self._responder.observer.tally
         each = tuple(replica.stats() for replica in router.replicas)
         gauges = [
             (one.node, engine)
             for one, replica in zip(each, router.replicas, strict=True)
-            for engine in replica.gauges.values()
+            for engine in replica.gauges.copy().values()
         ]
         return Stats(
             active=(active := sum(one.active for one in each)),
@@ -292,7 +327,9 @@ class Model:
             # The engines on one machine share one folder.
             disk_cache_bytes=sum({node: engine.disk_bytes for node, engine in gauges}.values()),
             replicas=each,
-            **router.totals,
+            results=dict(tally.results),
+            latencies=tally.latencies.copy(),
+            **dict(router.totals),
         )
 
     def tree(self) -> ChildStatus:
@@ -317,9 +354,9 @@ class Model:
                 return self._responder.prompts.chat([*messages[:-1], whole, *added[1:]], shaping)
             return self._responder.prompts.chat(messages + added, shaping)
 
-        return partial(self._answer, options, make_prompt)
+        return partial(self._answer, "chat", messages, options, make_prompt)
 
-    def _raw(self, prompt: str | Sequence[int], given: Mapping[str, Any]) -> Handler[Reply]:
+    def _raw(self, prompt: str | Sequence[int], special: bool, given: Mapping[str, Any]) -> Handler[Reply]:
         options, size = self._parse(given), self.info.vocabulary_size
         if options.shaping.needs_template:
             raise ValueError(
@@ -331,12 +368,21 @@ class Model:
             if isinstance(prompt, str)
             else checked_tokens("the prompt", prompt, size)
         )
-        return partial(self._answer, options, lambda added, shaping: self._responder.prompts.raw(raw))
+        make_prompt = partial(self._responder.prompts.raw, raw, special=converted("special", special, bool))
+        sent = [Message("user", raw)] if isinstance(raw, str) else []
+        return partial(self._answer, "text_completion", sent, options, lambda added, shaping: make_prompt())
 
     def _stream(self, handler: Handler[Reply]) -> Stream:
         return Stream(partial(Request, self._responder.requests, handler), enters_when_accepted=True)
 
-    async def _answer(self, options: Options, make_prompt: MakePrompt, request: Request) -> Reply:
-        with request.cancellable():
+    async def _answer(
+        self,
+        operation: Operation,
+        sent: list[Message],
+        options: Options,
+        make_prompt: MakePrompt,
+        request: Request,
+    ) -> Reply:
+        with self._responder.observer.watching(request, sent, operation), request.cancellable():
             await self._responder.answer(request, options, make_prompt)
         return request.reply()

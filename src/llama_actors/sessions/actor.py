@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 from weakref import WeakValueDictionary
 
 import anyio
@@ -42,6 +42,7 @@ from llama_actors.sessions.transcript import Change, Transcript, Update
 log = Logger("llama_actors.session")
 
 MOST_IDLE = 1000
+Erasure: TypeAlias = Literal["transcript", "everything"]
 
 
 @dataclass(eq=False)
@@ -64,10 +65,11 @@ class Home:
     idle: OrderedDict["OpenSession", float] = field(default_factory=OrderedDict)
     """With the time at which each is to sleep."""
 
-    async def erase(self, name: str, identifier: str | None, engine: int = SHARED) -> str:
+    async def erase(self, name: str, identifier: str | None, what: Erasure, engine: int = SHARED) -> str:
         """Return the id of what was erased, if anything was."""
         erased = await self.store.delete(name, identifier)
-        if identifier := erased or identifier:  # Another process may have deleted it, and left our caches.
+        # Another process may have deleted it, and left our caches.
+        if what == "everything" and (identifier := erased or identifier):
             await self.forget(identifier, [], engine)
         return erased or ""
 
@@ -164,13 +166,15 @@ class OpenSession:
             self.actor = None
             actor.stop()
 
-    async def close(self, *, erase: bool) -> bool:
+    async def close(self, *, erase: Erasure | None) -> bool:
         """Return whether anything was erased, once the name is free. It waits for no other worker."""
 
         async def stop() -> bool:
             self.is_open = False
             try:
-                erased = erase and bool(await self.home.erase(self.name, self.transcript.id, self.engine))
+                erased = bool(
+                    erase and await self.home.erase(self.name, self.transcript.id, erase, self.engine)
+                )
             except Exception:
                 self.is_open = not self._stopped
                 self.changed.notify()

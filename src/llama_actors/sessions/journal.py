@@ -125,7 +125,7 @@ class Journal:
                 if entry.failure and not self.error:
                     self.error = entry.failure.as_error()
                     if isinstance(self.error, LlamaError):
-                        self.error.reply = entry.reply
+                        self.error.reply, self.error.request_id = entry.reply, entry.reply.request_id
             else:
                 self.records.append(entry)
                 if isinstance(entry, Emitted):

@@ -21,7 +21,7 @@ from llama_actors.llama.weights import pin_files
 from llama_actors.messages import Conversation, Message, ToolCall, request_messages
 from llama_actors.replies import Reply, Value
 from llama_actors.sessions import started
-from llama_actors.sessions.actor import Home, OpenSession
+from llama_actors.sessions.actor import Erasure, Home, OpenSession
 from llama_actors.sessions.options import SessionSettings, TurnOptions, checked_name, parse_session_options
 from llama_actors.sessions.started import Code, Turn
 from llama_actors.sessions.store import journals
@@ -242,15 +242,19 @@ class Session:
 
     async def close(self) -> None:
         """Stop the actor, after any turns already sent. The transcript stays, to be resumed by name."""
-        await self._registry.close(self._session, erase=False)
+        await self._registry.close(self._session, erase=None)
 
-    async def delete(self) -> None:
+    async def delete(self, *, keep_cache: bool = False) -> None:
         """Close the session, after any turns already sent, and erase its transcript and cached state.
+
+        Args:
+            keep_cache: Leave the cached state to age out, for other requests that begin with this history.
 
         Raises:
             ActorStopped: It was deleted before, and its name now belongs to another session, which stays.
         """
-        was_deleted = await self._registry.delete(self.name, self._session.transcript.id)
+        erasure: Erasure = "transcript" if converted("keep_cache", keep_cache, bool) else "everything"
+        was_deleted = await self._registry.delete(self.name, self._session.transcript.id, erasure)
         if not was_deleted and await self._session.home.store.has(self.name):
             raise ActorStopped(f"this session was deleted, and {self.name!r} is now the name of another")
 
@@ -337,21 +341,23 @@ class Sessions:
             raise ValueError(taken)
         return self._handle(await self._start(name, settings, dedicated, load), settings)
 
-    async def close(self, session: OpenSession, *, erase: bool) -> bool:
+    async def close(self, session: OpenSession, *, erase: Erasure | None) -> bool:
         was_open = session.is_open
         erased = await session.close(erase=erase)
         if was_open:
             self._settings.pop(session.transcript.id, None)
         return erased
 
-    async def delete(self, name: str, identifier: str | None = None) -> bool:
+    async def delete(self, name: str, identifier: str | None = None, erase: Erasure = "everything") -> bool:
         """With an identifier, a session that has since been made under the same name is left alone."""
         while session := await self._find(name):
             if identifier not in (None, session.transcript.id):
                 return False
-            if await self.close(session, erase=True):
+            if await self.close(session, erase=erase):
                 return True
-        erased = await self.home.responder.requests.run(lambda request: self.home.erase(name, identifier))
+        erased = await self.home.responder.requests.run(
+            lambda request: self.home.erase(name, identifier, erase)
+        )
         self._settings.pop(erased, None)
         return bool(erased)
 

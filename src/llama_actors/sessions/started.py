@@ -22,9 +22,9 @@ from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.tools import Ledger, Toolbox, parse_tools, result_of
 from llama_actors.constraints.constraint import ConstraintOptions
 from llama_actors.engine.protocol import SHARED
-from llama_actors.errors import ActorStopped, StoreError
+from llama_actors.errors import ActorStopped, LlamaError, StoreError
 from llama_actors.generation.journal import Record, RoundEnded, recover
-from llama_actors.generation.request import EVENTS_PER_YIELD, Request, joined
+from llama_actors.generation.request import EVENTS_PER_YIELD, Request
 from llama_actors.log import Logger
 from llama_actors.messages import Message, ToolCall, check_size, unanswered_calls
 from llama_actors.replies import Done, Event, Reply, Value
@@ -34,7 +34,7 @@ from llama_actors.sessions.ledger import StoredLedger, earlier_result
 from llama_actors.sessions.store import journals, leases
 from llama_actors.sessions.store.database import Transaction
 from llama_actors.sessions.transcript import Transcript, TurnInfo
-from llama_actors.sessions.turns import Draft, NewTurn, as_far_as, parse_turn, with_defaults
+from llama_actors.sessions.turns import Draft, NewTurn, as_far_as, observing, parse_turn, with_defaults
 from llama_actors.validation import checked_text, converted
 
 log = Logger("llama_actors.session")
@@ -364,29 +364,35 @@ class _Run:
         self._journals.record(self._journal, record)
 
     async def run(self, request: Request) -> None:
-        session, journal, failure = self._session, self._journal, None
+        session, journal = self._session, self._journal
         journal.runner = request
         try:
-            try:
-                with request.cancellable():
-                    await session.acquire(request)
-                    await self._journals.begin(journal, session.lease)
-                    if journal.lease:
-                        await self._answer(request)
-            except Exception as error:
-                if isinstance(error, _NOT_THE_TURNS_FAULT) or not journal.lease:
-                    raise
-                failure = error
-            if journal.lease:
-                await self._end(request, failure)
+            with observing(session, journal.asked.messages, request):
+                await self._attempt(request)
         except Exception as error:
-            log.warning(
-                "started turn left unfinished", session=session.lease.session, reason=type(error).__name__
-            )
+            if isinstance(error, LlamaError):
+                request.explain(error)
+            event = "started turn failed" if journal.ended else "started turn left unfinished"
+            log.warning(event, session=session.lease.session, reason=type(error).__name__)
             journal.give_up(error)
         finally:
             await self._journals.leave(journal)
             journal.give_up(ActorStopped(f"this worker stopped running turn {journal.turn!r}"))
+
+    async def _attempt(self, request: Request) -> None:
+        session, journal = self._session, self._journal
+        try:
+            with request.cancellable():
+                await session.acquire(request)
+                await self._journals.begin(journal, session.lease)
+                if journal.lease:
+                    await self._answer(request)
+        except Exception as error:
+            if journal.lease and not isinstance(error, _NOT_THE_TURNS_FAULT):
+                await self._end(request, error)
+            raise
+        if journal.lease:
+            await self._end(request, None)
 
     async def _answer(self, request: Request) -> None:
         session, journal, asked = self._session, self._journal, self._journal.asked
@@ -427,12 +433,15 @@ class _Run:
 
     async def _end(self, request: Request, failure: Exception | None) -> None:
         session, journal = self._session, self._journal
+        request.stopwatch.begin("store_seconds")
         await self._journals.store_all(journal)
         if failure:
-            log.warning("started turn failed", session=session.lease.session, reason=type(failure).__name__)
-            reply = joined(request.rounds) if request.rounds else Reply(finish_reason="error")
+            reply = request.reply_so_far()
         elif request.cancelled:
-            reply = as_far_as(journal.events, recover(journal.records).rounds)
+            request.rounds = recover(
+                journal.records
+            ).rounds  # It may have been cancelled before it read them.
+            reply = as_far_as(journal.events, request.rounds, request.reply())
         else:
             reply = request.reply()
         is_kept = not request.cancelled or journal.asked.options["on_cancel"] == "keep"

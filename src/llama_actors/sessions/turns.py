@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from llama_actors.errors import ContextOverflow, StoreError
 from llama_actors.generation.answer import text_of
 from llama_actors.generation.journal import Recovered
 from llama_actors.generation.options import Options
-from llama_actors.generation.request import Reader, Request, joined
+from llama_actors.generation.request import Reader, Request
 from llama_actors.log import Logger
 from llama_actors.messages import Conversation, Message
 from llama_actors.replies import Part, Reasoning, Reply, Text
@@ -70,7 +71,16 @@ def begin_turn(session: OpenSession, turn: NewTurn, reader: Reader | None = None
         reader.stops_at_cancel = turn.keeps_cancelled
         if (toolbox := turn.options.shaping.toolbox) and toolbox.functions:
             reader.task = anyio.get_current_task().coro
-    return session.join_line(partial(_take_turn, session, turn), reader)
+
+    async def observed(request: Request) -> Reply:
+        with observing(session, turn.messages, request):
+            return await _take_turn(session, turn, request)
+
+    return session.join_line(observed, reader)
+
+
+def observing(session: OpenSession, sent: list[Message], request: Request) -> AbstractContextManager[None]:
+    return session.home.responder.observer.watching(request, sent, session=session.transcript.id)
 
 
 async def _take_turn(session: OpenSession, turn: NewTurn, request: Request) -> Reply:
@@ -87,13 +97,14 @@ async def _take_turn(session: OpenSession, turn: NewTurn, request: Request) -> R
         reply = request.reply()
         if request.cancelled and turn.keeps_cancelled:
             read = reader.events[: reader.position] if (reader := request.reader) else []
-            reply = as_far_as(read, request.rounds)
+            reply = as_far_as(read, request.rounds, reply)
         if draft and reply.messages and (turn.keeps_cancelled or not request.cancelled):
             reply = replace(reply, trimmed_messages=draft.trimmed_messages)
+            request.stopwatch.begin("store_seconds")
             await draft.commit(new_turn_id(), reply)
-        return reply
+        return replace(reply, timings=request.stopwatch.read())
     except StoreError as error:
-        error.reply = reply or (joined(request.rounds) if request.rounds else Reply(finish_reason="error"))
+        error.reply = reply or request.reply_so_far()
         raise
 
 
@@ -169,7 +180,7 @@ class Draft:
         return await chosen_window(render, self._earlier.messages() + new, size, consult)
 
 
-def as_far_as(events: Sequence[Part], rounds: Sequence[Reply]) -> Reply:
+def as_far_as(events: Sequence[Part], rounds: Sequence[Reply], whole: Reply) -> Reply:
     """A cancelled turn's reply. A call with no result is left out, since a history must not end on one."""
     answered = [reply for reply in rounds if reply.tool_calls and not reply.pending_calls]
     text, reasoning = text_of(Text, events), text_of(Reasoning, events)
@@ -180,11 +191,9 @@ def as_far_as(events: Sequence[Part], rounds: Sequence[Reply]) -> Reply:
     )
     messages = [message for reply in answered for message in reply.messages]
     return replace(
-        joined(rounds) if rounds else Reply(finish_reason="cancelled"),
+        whole,
         text=text,
         reasoning=reasoning,
         tool_calls=tuple(call for message in messages for call in message.tool_calls),
         messages=(*messages, *([last] if last.content or last.reasoning else [])),
-        finish_reason="cancelled",
-        value=None,
     )

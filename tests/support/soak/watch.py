@@ -21,7 +21,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.in_flight: dict[int, str | None] = {}
-        """Each request's session, by the request's number."""
+        """Each round's session, by the round's number."""
         self.complaints = Counter[str]()
         """Warnings and errors, by event."""
         self.last_complaints: dict[str, dict[str, Any]] = {}
@@ -30,13 +30,13 @@ class Watch:
 
     def hear(self, logger: object, level: str, line: dict[str, Any]) -> Any:
         event = line["event"]
-        if event == "request started":
+        if event == "round started":
             if line["session"] and line["session"] in self.in_flight.values():
                 self.faults.append("one owner: a session began a request before its last had ended")
-            self.in_flight[line["request"]] = line["session"]
-        elif event == "request ended":
-            if self.in_flight.pop(line["request"], False) is False:
-                self.faults.append(f"one ending: request {line['request']} had a second")
+            self.in_flight[line["round"]] = line["session"]
+        elif event == "round ended":
+            if self.in_flight.pop(line["round"], False) is False:
+                self.faults.append(f"one ending: round {line['round']} had a second")
         elif level in ("warning", "error"):
             self.complaints[event] += 1
             self.last_complaints[event] = {key: str(value) for key, value in line.items()}

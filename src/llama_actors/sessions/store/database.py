@@ -86,6 +86,16 @@ SCHEMA = (
         result TEXT,                                -- NULL if it began, and its outcome is unknown.
         PRIMARY KEY (session, owner, call)
     )""",
+    # The server's, for OpenAI's Responses API.
+    """CREATE TABLE responses (
+        id {text} PRIMARY KEY,
+        previous {text},                            -- The response that it follows.
+        expires BIGINT NOT NULL,
+        ended INTEGER NOT NULL,
+        messages TEXT,                              -- What it adds to its conversation, if it was answered.
+        record TEXT NOT NULL
+    )""",
+    "CREATE INDEX responses_by_expiry ON responses (expires)",
 )
 
 
