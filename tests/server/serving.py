@@ -3,14 +3,19 @@
 import asyncio
 import json
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
+import anthropic
 import anyio
+import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from llama_actors import Model, open_model
 from llama_actors.actors.tasks import open_bare_task_group
-from llama_actors.server import create_app
-from llama_actors.server.standalone import Server, listen
+from llama_actors.server import create_app, open_server
+from llama_actors.server.standalone import Uvicorn, listen
+from llama_actors.testing import Script
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -21,9 +26,47 @@ def client_for(port, prefix="", api_key="unused"):
     return openai.AsyncOpenAI(base_url=address, api_key=api_key, max_retries=0, http_client=direct)
 
 
+def plain_client(port, **options):
+    return httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60, **options)
+
+
+def anthropic_for(port, api_key="unused"):
+    direct = anthropic.DefaultAsyncHttpxClient(trust_env=False)
+    address = f"http://127.0.0.1:{port}"
+    return anthropic.AsyncAnthropic(base_url=address, api_key=api_key, max_retries=0, http_client=direct)
+
+
+@dataclass
+class Scripted:
+    script: Script
+    model: Model
+    openai: openai.AsyncOpenAI
+    anthropic: anthropic.AsyncAnthropic
+    plain: httpx.AsyncClient
+
+    @property
+    def sent(self):
+        """The roles and texts of the last prompt."""
+        return [(message.role, message.content) for message in self.script.prompts[-1].messages]
+
+
+@asynccontextmanager
+async def scripted(replies, model_options=None, **options):
+    """A server of one scripted model, with a client for each protocol."""
+    script = replies if isinstance(replies, Script) else Script(replies)
+    async with (
+        open_model(script, **model_options or {}) as model,
+        open_server({"chat": model}, port=0, **{"drain_seconds": 0} | options) as server,
+        client_for(server.port) as first,
+        anthropic_for(server.port) as second,
+        plain_client(server.port) as plain,
+    ):
+        yield Scripted(script, model, first, second, plain)
+
+
 @asynccontextmanager
 async def hosted(app, prefix=""):
-    server = Server(app)
+    server = Uvicorn(app)
     with listen("127.0.0.1", 0) as listener:
         async with open_bare_task_group() as group:
             group.start_soon(server.serve, [listener])

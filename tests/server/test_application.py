@@ -45,13 +45,14 @@ def test_a_bad_setting_is_refused(options):
 async def test_metrics_count_requests_and_tokens(models):
     async with serving(models) as client:
         before = await metric(client, "completion_tokens_total", model="chat")
+        replies = await metric(client, "first_token_seconds_count")
         await chat(client, max_tokens=5)
         with pytest.raises(openai.NotFoundError):
             await chat(client, model="stranger")
         assert await metric(client, "completion_tokens_total", model="chat") == before + 5
         assert await metric(client, "requests_total", model="chat", status="200") == 1
         assert await metric(client, "requests_total", status="404") == 1
-        assert await metric(client, "first_token_seconds_count") == 1
+        assert await metric(client, "first_token_seconds_count") == replies + 1
         assert "stranger" not in await get(client, "/metrics")
         assert "ok" in await get(client, "/health")
 

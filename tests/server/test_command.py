@@ -5,20 +5,22 @@ import os
 import re
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 from collections import Counter
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import anyio
+import httpx
 import openai
 import pytest
 
 from llama_actors import open_embedder
 from llama_actors.cli.serve import warn_if_open
-from tests.server.serving import HELLO, chat, client_for, collect, metric, posting, status_of
-from tests.support.driving import gather
+from tests.server.serving import HELLO, chat, client_for, collect, metric, plain_client, posting, status_of
+from tests.support.driving import gather, outcome
 
 pytestmark = pytest.mark.anyio
 
@@ -53,10 +55,10 @@ def worker_of(process):
     return int(child)
 
 
-async def until_refused(port):
-    with anyio.fail_after(30), pytest.raises(OSError, match="connect"):  # noqa: PT012
-        while True:
-            async with await anyio.connect_tcp("127.0.0.1", port):
+async def until_draining(client):
+    async with plain_client(client.base_url.port) as plain:
+        with anyio.fail_after(30):
+            while (await plain.get("/health")).json() != {"status": "draining"}:
                 await anyio.sleep(0.02)
 
 
@@ -116,7 +118,7 @@ async def test_a_stream_outlives_its_worker_and_sigterm_lets_it_finish(dense):
         os.kill(worker := worker_of(process), signal.SIGSTOP)
         stream = await chat(client, max_tokens=50, stream_options={"include_usage": True}, **ENDLESS)
         process.terminate()
-        await until_refused(client.base_url.port)
+        await until_draining(client)
         os.kill(worker, signal.SIGKILL)
         assert [chunk async for chunk in stream][-1].usage.completion_tokens == 50
         assert await process.wait() == 0
@@ -131,7 +133,7 @@ async def test_requests_that_outlast_the_drain_are_told_why(dense, drain_seconds
             stream = await chat(client, n=100, **ENDLESS)
             process.send_signal(signal.SIGINT)
             if drain_seconds:
-                await until_refused(client.base_url.port)
+                await until_draining(client)
                 process.send_signal(signal.SIGINT)
             with pytest.raises(openai.APIError) as caught:
                 [chunk async for chunk in stream]
@@ -184,6 +186,75 @@ async def test_500_clients_at_a_full_queue_get_an_answer_or_429_in_bounded_memor
         first, *_, last = [await crowd() for _ in range(4)]
         assert last - first < 20 << 20  # Each crowd sends 25 MB.
         assert await metric(client, "active") == await metric(client, "queued") == 0
+
+
+async def test_the_probes_answer_while_it_loads_and_early_requests_wait(dense, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    with closing(sqlite3.connect(store := tmp_path / "chats.db", isolation_level=None)) as holder:
+        holder.execute("BEGIN EXCLUSIVE")  # The store is opened before the models, and waits for this.
+        command = [*COMMAND, *map(str, [dense, "--port", port, "--store", store, "--cache-dir", tmp_path])]
+        async with await anyio.open_process(command) as process, plain_client(port) as plain:
+            try:
+                with anyio.fail_after(60):
+                    while not isinstance(health := await outcome(plain.get("/health")), httpx.Response):
+                        await anyio.sleep(0.02)
+                assert (health.status_code, health.json()) == (200, {"status": "loading"})
+                ready = await plain.get("/ready")
+                assert (ready.status_code, ready.json()["error"]["code"]) == (503, "loading")
+                async with posting(port, {"messages": HELLO, "max_tokens": 1}) as early:
+                    holder.execute("ROLLBACK")
+                    assert await status_of(early) == 200
+                assert (await plain.get("/ready")).status_code == 200
+            finally:
+                process.terminate()
+
+
+async def test_while_it_drains_it_is_alive_but_not_ready_and_takes_nothing_new(dense):
+    async with running(dense) as (process, client), plain_client(client.base_url.port) as plain:
+        os.kill(worker := worker_of(process), signal.SIGSTOP)
+        stream = await chat(client, max_tokens=5, **ENDLESS)
+        process.terminate()
+        await until_draining(client)
+        statuses = [(await plain.get(path)).status_code for path in ("/health", "/ready", "/metrics")]
+        assert statuses == [200, 503, 200]
+        with pytest.raises(openai.InternalServerError, match="draining"):
+            await chat(client)
+        os.kill(worker, signal.SIGCONT)
+        assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
+        assert await process.wait() == 0
+
+
+async def test_with_a_memory_budget_it_loads_each_model_when_it_is_asked_for(dense, encoders):
+    async def loaded():
+        return [model.id async for model in client.models.list() if model.loaded]
+
+    flags = ["--memory-bytes", dense.stat().st_size * 3 // 2, "--isolation", "thread"]
+    async with running(f"a={dense}", f"b={dense}", encoders[1], *flags) as (_, client):
+        assert [model.kind async for model in client.models.list()] == ["generation"] * 2 + ["reranking"]
+        assert await loaded() == []
+        for name in "aba":
+            assert (await chat(client, model=name, max_tokens=1)).timings["load_seconds"] > 0
+            assert await loaded() == [name]
+
+
+async def test_a_background_response_is_carried_on_after_its_server_is_killed(dense, tmp_path):
+    flags = ["--store", tmp_path / "chats.db", "--cache-dir", tmp_path, "--isolation", "thread", "--slots", 1]
+    request = {
+        "input": "hello",
+        "max_output_tokens": 1500,
+        "extra_body": {"logit_bias": ENDLESS["logit_bias"]},
+    }
+    async with running(dense, *flags) as (process, client):
+        async with await client.responses.create(background=True, stream=True, **request) as stream:
+            seen = [await anext(stream) for _ in range(6)]
+            process.kill()
+    async with running(dense, *flags) as (_, client):
+        rest = await collect(client.responses.retrieve(seen[0].response.id, stream=True, starting_after=5))
+    events = [*seen, *rest]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+    assert (text, events[-1].response.usage.output_tokens) == (events[-1].response.output_text, 1500)
 
 
 async def test_flags_reach_the_model(hybrid, tmp_path):

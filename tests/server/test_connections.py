@@ -173,7 +173,7 @@ async def test_a_slow_reply_keeps_its_connection_while_idle_ones_are_dropped(mod
 async def test_a_client_that_never_reads_loses_its_connection(monkeypatch):
     monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.05)
     async with open_embedder(Topics(["x"], dimensions=1024)) as pool:
-        server = standalone.Server(create_app({"embed": pool}))
+        server = standalone.Uvicorn(create_app({"embed": pool}))
         with standalone.listen("127.0.0.1", 0) as listener:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
             async with anyio.create_task_group() as group:

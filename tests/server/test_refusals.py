@@ -45,7 +45,7 @@ BAD = [
     (CHAT, "repetition_penalty", 0),
     (CHAT, "n", 0),
     (CHAT, "seed", 1.5),
-    (CHAT, "stop", [""]),
+    (CHAT, "stop", [1]),
     (CHAT, "logit_bias", {"99999999": 1}),
     (CHAT, "logit_bias", {"word": 1}),
     (CHAT, "top_logprobs", 2),
@@ -60,7 +60,7 @@ BAD = [
     (CHAT, "tool_choice", "required"),
     (CHAT, "tool_choice", {"type": "function", "function": {"name": "absent"}}),
     (CHAT, "functions", [{"name": "f"}]),
-    (CHAT, "reasoning_effort", "high"),
+    (CHAT, "reasoning_effort", "utmost"),
     (CHAT, "chat_template_kwargs", {"messages": []}),
     (CHAT, "chat_template_kwargs", {"enable_thinking": "yes"}),
     (CHAT, "modalities", ["text", "audio"]),
@@ -167,7 +167,7 @@ async def test_too_many_containers_are_refused_but_brackets_in_text_are_not_coun
     assert (await chat(client, max_tokens=1, user='"' + "[{" * 300_000)).choices
 
 
-@pytest.mark.parametrize(("path", "status"), [("/responses", 404), (CHAT, 405)])
+@pytest.mark.parametrize(("path", "status"), [("/assistants", 404), (CHAT, 405)])
 async def test_a_wrong_route_has_the_same_shape_of_error(client, path, status):
     with pytest.raises(openai.APIStatusError, match=path) as caught:
         await client.get(path, cast_to=object)

@@ -4,7 +4,7 @@ import ipaddress
 import logging
 import re
 import sys
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,11 +17,16 @@ from llama_actors import (
     MTP,
     Embedder,
     EmbedderOptions,
+    EmbedderSpec,
     Model,
+    ModelManager,
     ModelOptions,
+    ModelSpec,
+    Progress,
     PromptLookup,
     open_embedder,
     open_model,
+    open_models,
 )
 from llama_actors.cli import options
 from llama_actors.cli.terminal import complain, progress_bars
@@ -58,6 +63,15 @@ def serve(
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait for each model.")] = 128,
     max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = 8 << 20,
     drain_seconds: Annotated[float, Option(min=0, help="How long requests may run on after a signal.")] = 25,
+    cors_origin: Annotated[
+        list[str] | None, Option(help="A site whose pages may call it. Repeat it.")
+    ] = None,
+    parse_special: Annotated[bool, Option(help="Read control tokens in /v1/completions prompts.")] = True,
+    store: Annotated[str | None, Option(help="A file or a postgresql:// URL that keeps responses.")] = None,
+    response_bytes: Annotated[int, Option(min=0, help="Memory for responses, without a store.")] = 64 << 20,
+    memory_bytes: Annotated[
+        int | None, Option(min=1, help="Load models on demand, and close idle ones to stay under this.")
+    ] = None,
     quiet: Annotated[bool, Option("--quiet", help="Log only warnings and errors.")] = False,
     isolation: Annotated[str, _any("process, which survives a native crash, or thread.")] = "process",
     replicas: Annotated[int | None, _any("Engines for each model, each with its own weights.")] = None,
@@ -103,10 +117,11 @@ def serve(
     query_prefix: Annotated[list[str] | None, _card("Goes before each query.")] = None,
     document_prefix: Annotated[list[str] | None, _card("Goes before every other text.")] = None,
 ) -> None:
-    """Serve models through OpenAI's HTTP API."""
+    """Serve models through OpenAI's and Anthropic's HTTP APIs."""
     if not all(map(find_spec, _EXTRA)):
         raise ValueError("serve needs the server extra: in the source folder, run pip install '.[server]'")
-    from llama_actors.server import create_app
+    from llama_actors.server import ResponseStore, Server, open_response_store
+    from llama_actors.server.service import Settings
     from llama_actors.server.standalone import listen, serve_until_signal
 
     sources = _by_name(models)
@@ -127,27 +142,35 @@ def serve(
         "batch_size": None,
         "overflow": "truncate" if truncate else "raise",
     }
-    opened: dict[str, Model | Embedder] = {}
-    app = create_app(opened, api_key=api_key, max_queue=max_queue, max_body_bytes=max_body_bytes)
+    settings = Settings(api_key, max_queue, max_body_bytes, cors_origin or (), parse_special)
 
     @asynccontextmanager
-    async def models_open() -> AsyncIterator[None]:
+    async def opening() -> AsyncIterator[tuple[Mapping[str, Model | Embedder] | ModelManager, ResponseStore]]:
         async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            responses = await enter(open_response_store(store)) if store else ResponseStore(response_bytes)
+            specs: dict[str, ModelSpec | EmbedderSpec] = {}
+            opened: dict[str, Any] = {}
             for name, source in sources.items():
-                opened[name] = await _open(stack, source, for_models, for_pools, cards[name], cards[None])
-            yield
+                with progress_bars() as show:
+                    path, embeds, given = await _plan(
+                        source, for_models, for_pools, cards[name], cards[None], show
+                    )
+                    if memory_bytes:
+                        specs[name] = (EmbedderSpec if embeds else ModelSpec)(path, **given)
+                    else:
+                        open_it = open_embedder if embeds else open_model
+                        opened[name] = await enter(open_it(path, progress=show, **given))
+            yield await enter(open_models(specs, memory_bytes=memory_bytes)) if specs else opened, responses
 
-    def announce() -> None:
-        authority = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-        print(f"Serving {', '.join(opened)} at http://{authority}/v1", file=sys.stderr)
+    def announce(server: Server) -> None:
+        print(f"Serving {', '.join(sources)} at {server.url}/v1", file=sys.stderr)
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("llama_actors").setLevel(logging.WARNING if quiet else logging.INFO)
-    # First, so that a port in use shows before a long download. Early clients wait in its backlog.
-    with listen(host, port) as listener:
-        address, port = listener.getsockname()[:2]
-        warn_if_open(address, api_key)
-        anyio.run(serve_until_signal, app, listener, models_open(), drain_seconds, announce)
+    with listen(host, port) as listener:  # First, so that a port in use shows before a long download.
+        warn_if_open(listener.getsockname()[0], api_key)
+        anyio.run(serve_until_signal, settings, listener, opening(), drain_seconds, announce)
 
 
 def warn_if_open(address: str, api_key: str | None) -> None:
@@ -156,22 +179,21 @@ def warn_if_open(address: str, api_key: str | None) -> None:
         complain(f"warning: anyone who can reach {address} can use this server; {remedy}")
 
 
-async def _open(
-    stack: AsyncExitStack,
+async def _plan(
     source: str,
     for_models: _Options,
     for_pools: _Options,
     own_card: _Options,
     common_card: _Options,
-) -> Model | Embedder:
+    show: Callable[[Progress], object],
+) -> tuple[Path, bool, _Options]:
+    """The model's file, whether it is to be an embedder, and its options."""
     hosting = parse_model_options(source, for_models).hosting  # A wrong flag shows before any download.
-    with progress_bars() as show:
-        files = await find_files(hosting, show)
-        found: dict[str, Any] = {"quantization": None, "progress": show}
-        if not (own_card or only_embeds(files.vocabulary)):
-            return await stack.enter_async_context(open_model(files.path, **for_models | found))
-        card = own_card if is_reranker(files) else common_card | own_card
-        return await stack.enter_async_context(open_embedder(files.path, **for_pools | card | found))
+    files = await find_files(hosting, show)
+    if not (own_card or only_embeds(files.vocabulary)):
+        return files.path, False, for_models | {"quantization": None}
+    card = own_card if is_reranker(files) else common_card | own_card
+    return files.path, True, for_pools | card | {"quantization": None}
 
 
 def _by_name(arguments: list[str]) -> dict[str, str]:

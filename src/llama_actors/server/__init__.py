@@ -1,5 +1,7 @@
-"""OpenAI's HTTP API over open models. It needs the `server` extra."""
+"""OpenAI's, Anthropic's and llama-server's HTTP APIs over open models. It needs the `server` extra."""
 
 from llama_actors.server.app import create_app
+from llama_actors.server.responses.store import ResponseStore, open_response_store
+from llama_actors.server.standalone import Server, open_server
 
-__all__ = ["create_app"]
+__all__ = ["ResponseStore", "Server", "create_app", "open_response_store", "open_server"]

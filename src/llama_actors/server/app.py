@@ -1,45 +1,57 @@
-"""The routes, and the steps that every request goes through."""
+"""The routes, and what happens around every request."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from msgspec import Meta
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
+from structlog.contextvars import bound_contextvars
 
-from llama_actors import ActorStopped, Embedder, LlamaError, Overloaded
-from llama_actors.log import Logger
-from llama_actors.server.bodies import (
-    ChatBody,
-    CompletionBody,
-    GenerationBody,
-    Json,
+from llama_actors.actors.tasks import open_bare_task_group
+from llama_actors.server import anthropic, completions, embeddings, llama_server
+from llama_actors.server.catalog import Models
+from llama_actors.server.exchange import Exchange
+from llama_actors.server.metrics import MEDIA_TYPE
+from llama_actors.server.refusals import (
+    ANTHROPIC,
+    LLAMA_SERVER,
+    OPENAI,
+    RESPONSES,
+    Dialect,
     Refusal,
-    read_body,
-    read_field,
+    log,
+    refusal_for,
 )
-from llama_actors.server.catalog import Catalog, Kind, Models
-from llama_actors.server.completions import Completion
-from llama_actors.server.embeddings import embed, rerank
-from llama_actors.server.exchange import ClientLimits, Exchange
-from llama_actors.server.metrics import MEDIA_TYPE, Metrics
-from llama_actors.validation import converted
-
-log = Logger("llama_actors.server")
+from llama_actors.server.responses.routes import Responses
+from llama_actors.server.responses.store import ResponseStore
+from llama_actors.server.service import Service, Settings
+from llama_actors.tracing import continuing_trace
 
 _Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
 
+_PROBES = ("/health", "/ready")
+"""Load balancers have no key."""
+_ALWAYS_ANSWERED = (*_PROBES, "/metrics")
+
 
 def create_app(
-    models: Models, *, api_key: str | None = None, max_queue: int = 128, max_body_bytes: int = 8 << 20
+    models: Models,
+    *,
+    api_key: str | None = None,
+    max_queue: int = 128,
+    max_body_bytes: int = 8 << 20,
+    cors_origins: Sequence[str] = (),
+    parse_special: bool = True,
+    responses: ResponseStore | None = None,
 ) -> ASGIApp:
     """Make an ASGI application that serves these models, on the event loop that opened them.
 
@@ -50,134 +62,154 @@ def create_app(
             await uvicorn.Server(uvicorn.Config(create_app({"chat": model}))).serve()
 
     Args:
-        models: Open models and embedders, by the names that clients send as `model`.
-        api_key: If given, every route but `/health` needs `Authorization: Bearer KEY`.
+        models: Open models and embedders, by the names that clients send as `model`; or a `ModelManager`.
+        api_key: If given, every route but `/health` and `/ready` needs it, as a bearer token or `x-api-key`.
         max_queue: How many choices or calls may wait for each model. Any more get status 429.
         max_body_bytes: The largest request. A larger one gets status 413.
+        cors_origins: The sites whose pages may call it, such as `"https://app.example.com"`.
+        parse_special: Whether a control token's text in a `/v1/completions` prompt becomes that token.
+        responses: Where the Responses API keeps its responses. The default is 64 MiB of memory.
 
     Raises:
         TypeError, ValueError: An argument is not one of those.
     """
-    if not isinstance(models, Mapping):
-        raise TypeError(f"models must be a dict of open models by name, not {type(models).__name__}")
-    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
-        raise ValueError("the API key must be one or more ASCII characters, without spaces")
-    limits = ClientLimits(
-        api_key,
-        converted("max_queue", max_queue, Annotated[int, Meta(ge=0)]),
-        converted("max_body_bytes", max_body_bytes, Annotated[int, Meta(ge=1)]),
-    )
-    api = _Api(Catalog(models), limits, Metrics(models))
-    handlers: list[tuple[str, str, _Handler]] = [
-        ("POST", "/v1/chat/completions", partial(api.generate, ChatBody)),
-        ("POST", "/v1/completions", partial(api.generate, CompletionBody)),
-        ("POST", "/v1/embeddings", partial(api.pool, "embedding", embed)),
-        ("POST", "/v1/rerank", partial(api.pool, "reranking", rerank)),
-        ("GET", "/v1/models", api.list_models),
-        ("GET", "/v1/models/{name:path}", api.show_model),
-        ("GET", "/metrics", api.show_metrics),
-        ("GET", "/health", api.show_health),
+    service = Service(Settings(api_key, max_queue, max_body_bytes, cors_origins, parse_special))
+    service.serve(models, responses)
+    return application(service)
+
+
+def application(service: Service) -> ASGIApp:
+    def route(path: str, dialect: Dialect | None, **handlers: _Handler) -> Route:
+        return Route(path, _Endpoint(service, path, dialect, handlers), methods=list(handlers))
+
+    responses = Responses(service)
+    routes = [
+        route("/v1/chat/completions", OPENAI, POST=partial(completions.chat, service)),
+        route("/v1/completions", OPENAI, POST=partial(completions.complete, service)),
+        route("/v1/embeddings", OPENAI, POST=partial(embeddings.embed, service)),
+        route("/v1/rerank", OPENAI, POST=partial(embeddings.rerank, service)),
+        route("/v1/responses", RESPONSES, POST=responses.create),
+        route("/v1/responses/input_tokens", RESPONSES, POST=responses.count_tokens),
+        route("/v1/responses/{id}", RESPONSES, GET=responses.retrieve, DELETE=responses.delete),
+        route("/v1/responses/{id}/cancel", RESPONSES, POST=responses.cancel),
+        route("/v1/messages", ANTHROPIC, POST=partial(anthropic.create_message, service)),
+        route("/v1/messages/count_tokens", ANTHROPIC, POST=partial(anthropic.count_tokens, service)),
+        route("/tokenize", LLAMA_SERVER, POST=partial(llama_server.tokenize, service)),
+        route("/detokenize", LLAMA_SERVER, POST=partial(llama_server.detokenize, service)),
+        route("/infill", LLAMA_SERVER, POST=partial(llama_server.infill, service)),
+        route("/v1/models", None, GET=partial(_list_models, service)),
+        route("/v1/models/{name:path}", None, GET=partial(_show_model, service)),
+        route("/metrics", OPENAI, GET=partial(_show_metrics, service)),
+        route("/health", OPENAI, GET=partial(_show_health, service)),
+        route("/ready", OPENAI, GET=partial(_show_readiness, service)),
     ]
-    routes = [Route(path, _Endpoint(api, path, handle), methods=[verb]) for verb, path, handle in handlers]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=list(origins := service.settings.cors_origins),
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "request-id", "retry-after"],
+    )
+    return Starlette(
+        routes=routes, middleware=[cors] if origins else [], exception_handlers={HTTPException: _no_route}
+    )
 
 
-@dataclass(frozen=True)
-class _Api:
-    catalog: Catalog
-    limits: ClientLimits
-    metrics: Metrics
+async def _list_models(service: Service, exchange: Exchange) -> None:
+    names = list(service.catalog.kinds)
+    paging = {
+        "has_more": False,
+        "first_id": names[0] if names else None,
+        "last_id": names[-1] if names else None,
+    }
+    await exchange.respond({"object": "list", "data": list(map(service.catalog.describe, names))} | paging)
 
-    async def generate(self, kind: type[GenerationBody], exchange: Exchange) -> None:
-        async with self._received(exchange, "generation") as (given, model):
-            body = read_body(given, kind)
-            completion = Completion(model, body)
-            count, capacity = len(completion.choices), self.limits.capacity(model)
-            if count > capacity:  # A 429 would invite the client to try for ever.
-                field = "n" if body.n > 1 else "prompt"
-                raise Refusal(f"{count} choices exceed the slots and the queue ({capacity})", field=field)
-            with self.limits.places(model, count):
-                await completion.answer(exchange)
-            for choice in completion.choices:
-                self.metrics.count_reply(exchange.model, choice.reply.timings)
 
-    async def pool(
-        self, kind: Kind, compute: Callable[[Json, Embedder], Awaitable[Json]], exchange: Exchange
-    ) -> None:
-        async with self._received(exchange, kind) as (given, pool):
-            with self.limits.places(pool):
-                await exchange.respond({"model": exchange.model} | await compute(given, pool))
+async def _show_model(service: Service, exchange: Exchange) -> None:
+    await exchange.respond(
+        service.catalog.describe(service.catalog.find(exchange.request.path_params["name"]))
+    )
 
-    async def list_models(self, exchange: Exchange) -> None:
-        data = [self.catalog.describe(name) for name in self.catalog.models]
-        await exchange.respond({"object": "list", "data": data})
 
-    async def show_model(self, exchange: Exchange) -> None:
-        await exchange.respond(self.catalog.describe(self.catalog.find(exchange.request.path_params["name"])))
+async def _show_metrics(service: Service, exchange: Exchange) -> None:
+    await exchange.respond_with(service.metrics.render(), MEDIA_TYPE)
 
-    async def show_metrics(self, exchange: Exchange) -> None:
-        await exchange.respond_with(self.metrics.render(), MEDIA_TYPE)
 
-    async def show_health(self, exchange: Exchange) -> None:
-        if not await self.catalog.is_healthy():
-            raise Refusal("a model has stopped, or none is open", status=503, code="model_stopped")
-        await exchange.respond({"status": "ok"})
+async def _show_health(service: Service, exchange: Exchange) -> None:
+    """Whether to leave the process running."""
+    if service.state == "ok" and not await service.catalog.is_healthy():
+        raise Refusal("a model has stopped, or none is open", status=503, code="model_stopped")
+    await exchange.respond({"status": service.state})
 
-    @asynccontextmanager
-    async def _received(self, exchange: Exchange, kind: Kind) -> AsyncIterator[tuple[Json, Any]]:
-        async with self.limits.receive(exchange.request) as given, exchange.while_connected():
-            exchange.model = self.catalog.choose(
-                read_field("model", given.pop("model", None), str | None), kind
-            )
-            yield given, self.catalog.models[exchange.model]
+
+async def _show_readiness(service: Service, exchange: Exchange) -> None:
+    """Whether to send it requests."""
+    if service.state != "ok":
+        raise Refusal(f"the server is {service.state}", status=503, code=service.state)
+    if not await service.catalog.is_healthy(for_new_work=True):
+        raise Refusal("a model has stopped or is draining, or none is open", status=503, code="model_stopped")
+    await exchange.respond({"status": "ok"})
 
 
 @dataclass(frozen=True)
 class _Endpoint:
     """Plain ASGI, since Starlette's own endpoints run on after their client has left."""
 
-    api: _Api
+    service: Service
     route: str
-    handle: _Handler
+    dialect: Dialect | None
+    handlers: dict[str, _Handler]
+    """By method."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, began = Exchange(scope, receive, send), time.perf_counter()
-        try:
-            with suppress(ClientDisconnect):
-                await self._answer(exchange)
-        finally:
-            seconds = time.perf_counter() - began
-            self.api.metrics.count_request(self.route, exchange.model, exchange.status, seconds)
-            (log.info if scope["method"] == "POST" else log.debug)(
-                "http request ended",
-                id=exchange.id,
-                route=self.route,
-                model=exchange.model,
-                status=exchange.status,
-                seconds=round(seconds, 3),
-            )
+        exchange, began = Exchange(scope, receive, send, self.dialect), time.perf_counter()
+        with bound_contextvars(request_id=exchange.request_id), continuing_trace(exchange.request.headers):
+            async with open_bare_task_group() as exchange.tasks:
+                try:
+                    with suppress(ClientDisconnect):
+                        await self._answer(exchange)
+                finally:
+                    self._report(exchange, time.perf_counter() - began)
 
     async def _answer(self, exchange: Exchange) -> None:
+        service = self.service
+        handle = self.handlers[exchange.request.method.replace("HEAD", "GET")]
         try:
-            if self.route != "/health":  # Load balancers have no key.
-                self.api.limits.check_key(exchange.request)
-            await self.handle(exchange)
-        except Refusal as refusal:
-            await exchange.refuse(refusal)
-        except (Overloaded, ActorStopped) as error:
-            status, code = (429, "overloaded") if isinstance(error, Overloaded) else (503, "model_stopped")
-            await exchange.refuse(Refusal(str(error), status=status, code=code))
+            if self.route not in _PROBES:
+                service.limits.check_key(exchange.request)
+            if self.route in _ALWAYS_ANSWERED:
+                return await handle(exchange)
+            with service.in_flight():
+                await service.admit(exchange)
+                await handle(exchange)
         except ClientDisconnect:
             raise
         except Exception as error:
-            # Logged first, since the client may have left. A bug's message is not for clients.
-            log.error("http request failed", id=exchange.id, route=self.route, exc_info=error)
-            message = (
-                error if isinstance(error, LlamaError) else "the server failed, and its log has the cause"
-            )
-            await exchange.refuse(Refusal(str(message), status=500))
+            await exchange.refuse(refusal_for(error))
+
+    def _report(self, exchange: Exchange, seconds: float) -> None:
+        service = self.service
+        service.metrics.count_request(
+            self.route, exchange.model, exchange.status, seconds, service.catalog.kinds
+        )
+        (log.debug if exchange.request.method in ("GET", "HEAD") else log.info)(
+            "http request ended",
+            id=exchange.id,
+            route=self.route,
+            model=exchange.model,
+            status=exchange.status,
+            seconds=round(seconds, 3),
+            **(exchange.phases_of(exchange.slowest) if exchange.slowest else {}),
+        )
 
 
-async def _no_route(request: Request, error: Any) -> JSONResponse:
+async def _no_route(request: Request, error: Any) -> Any:
+    """Starlette calls what this returns as an ASGI application."""
     refusal = Refusal(f"{error.detail}: {request.method} {request.url.path}", status=error.status_code)
-    return JSONResponse(refusal.body, refusal.status, error.headers)
+    refusal.headers = error.headers or {}
+
+    async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            await Exchange(scope, receive, send, None).refuse(refusal)
+
+    return refuse

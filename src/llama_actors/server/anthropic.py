@@ -1,0 +1,286 @@
+"""Anthropic's Messages API."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from llama_actors import Message, ModelInfo, Reasoning, Text, ToolCall
+from llama_actors.replies import Part
+from llama_actors.server.bodies import (
+    MOST_MESSAGES,
+    Effort,
+    GenerationBody,
+    Setting,
+    thinking_settings,
+    tool_settings,
+)
+from llama_actors.server.exchange import Exchange
+from llama_actors.server.generation import Generation, Writer
+from llama_actors.server.refusals import Json, Refusal
+from llama_actors.server.service import Service
+
+_SIGNATURE = "unsigned"
+"""Clients send a thinking block back only if it has one. It is never checked."""
+
+
+class _Text(Struct, tag="text"):
+    text: str
+
+
+class _Thinking(Struct, tag="thinking"):
+    thinking: str
+
+
+class _RedactedThinking(Struct, tag="redacted_thinking"):
+    """Only the service that wrote it can read it."""
+
+
+class _ToolUse(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: Json
+
+
+class _ToolResult(Struct, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[_Text] | None = None
+    is_error: bool | None = None
+
+
+class _Turn(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
+
+
+class _Tool(Struct, kw_only=True):
+    type: Literal["custom"] | None = None
+    name: str
+    input_schema: Json
+    description: str | None = None
+    strict: bool | None = None
+
+
+class _ToolChoice(Struct, frozen=True):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _ThinkingConfig(Struct, frozen=True):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    display: Literal["summarized", "omitted"] | None = None
+
+
+class _Format(Struct, tag="json_schema"):
+    schema: Json
+
+
+class _OutputConfig(Struct, forbid_unknown_fields=True, frozen=True):
+    effort: Effort | None = None
+    format: _Format | None = None
+
+
+class CountBody(GenerationBody, kw_only=True):
+    prompt_field = "messages"
+
+    messages: Annotated[list[_Turn], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    system: str | list[_Text] = ""
+    stop_sequences: list[str] = []
+    tools: list[_Tool] = []
+    tool_choice: _ToolChoice = _ToolChoice()
+    thinking: _ThinkingConfig = _ThinkingConfig("disabled")
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: _Format | None = None
+    """Its place while it was in beta."""
+    thread: Any = None
+
+    # These have no effect.
+    cache_control: Any = None
+    context_management: Any = None
+    inference_geo: Any = None
+    metadata: Any = None
+    service_tier: Any = None
+    speed: Any = None
+
+    def __post_init__(self) -> None:
+        if self.thread is not None:  # The SDK's tool runner asks for one, and on this code does without.
+            message = "thread is not supported; send all the messages each time"
+            raise Refusal(message, field="thread", code="thread_unsupported_request")
+
+    def conversation(self) -> list[Message]:
+        system = [Message("system", text)] if (text := _joined(self.system)) else []
+        return system + [message for turn in self.messages for message in _messages_of(turn)]
+
+    def _settings(self, model: ModelInfo) -> Iterator[Setting]:
+        yield from super()._settings(model)
+        yield Setting("stop", self.stop_sequences or None, "stop_sequences")
+        for field, shape in (
+            ("output_config", self.output_config.format),
+            ("output_format", self.output_format),
+        ):
+            yield Setting("json_schema", shape and shape.schema, field)
+        tools = [
+            {
+                "function": {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "parameters": tool.input_schema,
+                    "strict": tool.strict,
+                }
+            }
+            for tool in self.tools
+        ]
+        kind, name = self.tool_choice.type, self.tool_choice.name or ""
+        choice = "required" if kind in ("any", "tool") else kind
+        yield from tool_settings(tools, choice, {name} if kind == "tool" else None)
+        yield Setting("thinking", self.thinking.type != "disabled", "thinking")
+        yield from thinking_settings(self.output_config.effort, "output_config", {})
+        yield Setting("continue_final_message", self.messages[-1].role == "assistant", "messages")
+
+
+class MessagesBody(CountBody, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=1)]
+
+
+def _joined(content: str | list[_Text] | None) -> str:
+    return "\n".join(block.text for block in content) if isinstance(content, list) else content or ""
+
+
+def _messages_of(turn: _Turn) -> Iterator[Message]:
+    """The results of calls are blocks of a user's turn here, and messages of their own in a chat."""
+    blocks = [_Text(turn.content)] if isinstance(turn.content, str) else turn.content
+    texts, thoughts, calls = [], [], []
+    for block in blocks:
+        match block, turn.role:
+            case _Text(), _:
+                texts.append(block)
+            case _Thinking(thought), "assistant":
+                thoughts.append(thought)
+            case _RedactedThinking(), "assistant":
+                pass
+            case _ToolUse(identifier, name, arguments), "assistant":
+                calls.append(ToolCall(name, arguments=arguments, id=identifier))
+            case _ToolResult(identifier, content, is_error), "user":
+                text = _joined(content)
+                yield Message("tool", f"Error: {text}" if is_error else text, tool_call_id=identifier)
+            case _:
+                kind = block.__struct_config__.tag
+                raise Refusal(f"a {kind} block cannot be in a turn of the role {turn.role}", field="messages")
+    if texts or turn.role == "assistant" or not blocks:
+        yield Message(turn.role, _joined(texts), reasoning="\n".join(thoughts), tool_calls=tuple(calls))
+
+
+async def create_message(service: Service, exchange: Exchange) -> None:
+    async with service.call(exchange, MessagesBody) as (body, model):
+        writer = _MessageWriter(exchange, body)
+        generation = Generation(service, exchange, model, body)
+        async with generation.writing(model.stream, [body.conversation()], [writer]):
+            if not body.stream:
+                await exchange.respond(writer.whole())
+
+
+async def count_tokens(service: Service, exchange: Exchange) -> None:
+    async with service.call(exchange, CountBody) as (body, model):
+        with service.limits.places(model):
+            count = await Generation(service, exchange, model, body).count_tokens(body.conversation())
+        await exchange.respond({"input_tokens": count})
+
+
+class _MessageWriter(Writer):
+    def __init__(self, exchange: Exchange, body: MessagesBody) -> None:
+        self.stops_at_call = bool(body.tool_choice.disable_parallel_tool_use)
+        self._exchange = exchange
+        self._body = body
+        self._blocks: list[Json] = []
+        self._pieces: list[str] = []
+        """Of the last block's text."""
+
+    def begin(self) -> Iterator[Json]:
+        """The prompt's tokens are counted in the last delta, since it is not yet known which are cached."""
+        unknown = {
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": 0, "output_tokens": 0},
+        }
+        yield {"type": "message_start", "message": self._head() | {"content": []} | unknown}
+
+    def add(self, part: Part) -> list[Json]:
+        match part:
+            case Text(text):
+                return self._extend({"type": "text", "text": ""}, text)
+            case Reasoning(text):
+                if self._body.thinking.type == "disabled":  # Some models think even so.
+                    return []
+                shown = "" if self._body.thinking.display == "omitted" else text
+                return self._extend({"type": "thinking", "thinking": "", "signature": ""}, shown)
+            case ToolCall(name):
+                events = self._open({"type": "tool_use", "id": part.id, "name": name, "input": {}})
+                self._blocks[-1]["input"] = part.arguments
+                arguments = msgspec.json.encode(part.arguments).decode()
+                return [*events, self._delta("input_json_delta", partial_json=arguments)]
+
+    def end(self) -> list[Json]:
+        timings = self._exchange.timings_of(self.reply)
+        delta = {"type": "message_delta", "delta": self._ending(), "usage": self._usage(), "timings": timings}
+        return [*self._close(), delta, {"type": "message_stop"}]
+
+    def whole(self) -> Json:
+        rest = {"content": self._blocks, "usage": self._usage(), "timings": self._exchange.timings}
+        return self._head() | self._ending() | rest
+
+    def _head(self) -> Json:
+        exchange = self._exchange
+        return {"id": f"msg_{exchange.id}", "type": "message", "role": "assistant", "model": exchange.model}
+
+    def _ending(self) -> Json:
+        reply = self.reply
+        if reply.finish_reason == "length":
+            is_as_asked = reply.usage.completion_tokens >= self._body.max_tokens
+            reason = "max_tokens" if is_as_asked else "model_context_window_exceeded"
+        elif reply.finish_reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if reply.stop_string else "end_turn"
+        return {
+            "stop_reason": reason,
+            "stop_sequence": reply.stop_string if reason == "stop_sequence" else None,
+        }
+
+    def _usage(self) -> Json:
+        usage = self.reply.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+        }
+
+    def _extend(self, empty: Json, text: str) -> list[Json]:
+        kind = empty["type"]
+        events = [] if self._blocks and self._blocks[-1]["type"] == kind else self._open(empty)
+        self._pieces.append(text)
+        return [*events, self._delta(f"{kind}_delta", **{kind: text})] if text else events
+
+    def _open(self, empty: Json) -> list[Json]:
+        events = self._close()
+        self._blocks.append(empty.copy())
+        return [*events, self._event("content_block_start", content_block=empty)]
+
+    def _close(self) -> list[Json]:
+        if not self._blocks:
+            return []
+        block, events = self._blocks[-1], []
+        if block["type"] != "tool_use":
+            block[block["type"]], self._pieces = "".join(self._pieces), []
+        if block["type"] == "thinking":
+            block["signature"] = _SIGNATURE
+            events.append(self._delta("signature_delta", signature=_SIGNATURE))
+        return [*events, self._event("content_block_stop")]
+
+    def _delta(self, kind: str, **fields: str) -> Json:
+        return self._event("content_block_delta", delta={"type": kind, **fields})
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": kind, "index": len(self._blocks) - 1, **fields}
