@@ -6,7 +6,9 @@ from anthropic import types
 from pydantic import TypeAdapter
 
 from llama_actors import Message, ToolCall
-from tests.server.serving import HELLO, anthropic_for, collect, scripted
+from tests.server.serving import HELLO, anthropic_for, collect, scripted, serving
+from tests.support.driving import open_tiny, saying
+from tests.support.tiny import CHATML
 
 pytestmark = pytest.mark.anyio
 
@@ -102,6 +104,21 @@ async def test_thinking_is_off_unless_it_is_asked_for_and_may_be_left_out():
         assert served.script.prompts[-1].endswith("<think></think>")
         omitted = await create(served.anthropic, thinking={"type": "adaptive", "display": "omitted"})
         assert (omitted.content[0].thinking, omitted.content[1].text) == ("", "Hi")
+
+
+@pytest.mark.parametrize(("opening", "types"), [("", ["text"]), ("<think>\n", ["thinking", "text"])])
+async def test_a_model_that_cannot_switch_its_thinking_answers_either_way(dense, opening, types):
+    said = "Hm.</think>Hi" if opening else "Hi"
+    async with (
+        open_tiny(dense, chat_template=CHATML + opening + "{# </think> #}" * bool(opening)) as model,
+        serving({"chat": model}) as client,
+        anthropic_for(client.base_url.port) as other,
+    ):
+        with saying(*[said] * 3):
+            replies = [await create(other), await create(other, thinking=THINKING)]
+            response = await client.responses.create(input="hello", reasoning={"effort": "none"})
+    assert [[block.type for block in reply.content] for reply in replies] == [["text"], types]
+    assert response.output_text == "Hi"
 
 
 async def test_a_last_turn_of_the_assistants_is_continued():

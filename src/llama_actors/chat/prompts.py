@@ -99,6 +99,8 @@ class Prompts:
     def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
         self.tokenizer = tokenizer
         self.source = template
+        self.thinking: tuple[bool, ...] = ()
+        """The settings that the template can honour."""
         self.context_size = sys.maxsize
         """Set once the model has opened, so that a prompt that cannot fit is refused early."""
         self.rewinds = True
@@ -110,7 +112,7 @@ class Prompts:
     async def warm_up(self) -> None:
         """Compile the template ahead of the first chat. A fault in it is for each chat to report."""
         with suppress(ValueError):
-            await in_thread(lambda: self.format, self._short)
+            self.thinking = tuple(await in_thread(lambda: self.format.thinking, self._short))
 
     async def chat(self, messages: Sequence[Message], shaping: Shaping = PLAIN) -> Prompt:
         if not messages:

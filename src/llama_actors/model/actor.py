@@ -220,6 +220,7 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             cache=limits.cache,
             gpu_layers=limits.gpu_layers,
             cpu_moe=limits.cpu_moe,
+            thinking=self._prompts.thinking,
             special_tokens=MappingProxyType(files.tokenizer.special_tokens()),
             chat_template=self._prompts.source,
             metadata=MappingProxyType(files.metadata),

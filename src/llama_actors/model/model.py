@@ -55,6 +55,8 @@ class ModelInfo:
     """The output counts as one."""
     cpu_moe: int = 0
     """How many layers keep their experts on the CPU."""
+    thinking: tuple[bool, ...] = ()
+    """The values that a request's `thinking` may have under this chat template."""
     special_tokens: Mapping[str, int] = field(default_factory=dict, repr=False)
     """By role: "start" and "end" if texts are to get them, and any "fim_prefix", "fim_suffix", "fim_middle",
     "fim_repository" and "fim_file", for filling in the middle of code."""

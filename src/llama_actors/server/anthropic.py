@@ -135,8 +135,8 @@ class CountBody(GenerationBody, kw_only=True):
         kind, name = self.tool_choice.type, self.tool_choice.name or ""
         choice = "required" if kind in ("any", "tool") else kind
         yield from tool_settings(tools, choice, {name} if kind == "tool" else None)
-        yield Setting("thinking", self.thinking.type != "disabled", "thinking")
-        yield from thinking_settings(self.output_config.effort, "output_config", {})
+        thinks = self.thinking.type != "disabled"
+        yield from thinking_settings(model, self.output_config.effort, "thinking", {}, thinks)
         yield Setting("continue_final_message", self.messages[-1].role == "assistant", "messages")
 
 

@@ -151,13 +151,15 @@ def token_limit(tokens: int | None, field: str) -> Setting:
     return Setting("max_tokens", None if tokens is None or tokens < 0 else tokens, field)
 
 
-def thinking_settings(effort: Effort | None, field: str, template_variables: Json) -> Iterator[Setting]:
-    """A template that has no levels does not read the effort, and so the model thinks as it would."""
+def thinking_settings(
+    model: ModelInfo, effort: Effort | None, field: str, template_variables: Json, wanted: bool | None = None
+) -> Iterator[Setting]:
+    """Clients send these to any model, so one whose template has no switch or no levels thinks as it would."""
     variables = template_variables.copy()
     yield Setting("thinking", variables.pop("enable_thinking", None), "chat_template_kwargs")
-    if effort == "none":
-        yield Setting("thinking", False, field)
-    elif effort:
+    if (wanted := False if effort == "none" else wanted) in model.thinking:
+        yield Setting("thinking", wanted, field)
+    if effort and effort != "none":
         variables["reasoning_effort"] = effort
     yield Setting("template_variables", variables or None, "chat_template_kwargs")
 

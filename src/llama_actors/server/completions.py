@@ -159,7 +159,7 @@ class ChatBody(_ChoicesBody, kw_only=True):
                 yield from tool_settings(self.tools, choice)
         yield Setting("continue_final_message", self.continue_final_message, "continue_final_message")
         yield Setting("thinking", self.thinking, "thinking")
-        yield from thinking_settings(self.reasoning_effort, "reasoning_effort", self.chat_template_kwargs)
+        yield from thinking_settings(model, self.reasoning_effort, "reasoning_effort", self.chat_template_kwargs)
 
 
 async def chat(service: Service, exchange: Exchange) -> None:

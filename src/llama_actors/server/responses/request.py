@@ -188,7 +188,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
                 yield from tool_settings(tools, mode, {tool.name for tool in allowed})
             case choice:
                 yield from tool_settings(tools, choice)
-        yield from thinking_settings(self.reasoning.effort, "reasoning", self.chat_template_kwargs)
+        yield from thinking_settings(model, self.reasoning.effort, "reasoning", self.chat_template_kwargs)
 
 
 def read_items(given: Sequence[Json]) -> list[Item]:
