@@ -9,6 +9,7 @@ from benchmarks.results import Result, number
 _COLUMNS = 2
 _PANEL_WIDTH = 440
 _LABEL_WIDTH = 210
+_LONG_LABEL = 32
 _LONGEST_BAR = 180
 _ROW_HEIGHT = 20
 _HEAD_HEIGHT = 54
@@ -50,6 +51,7 @@ def _shapes(panel: Panel) -> Iterator[str]:
         top = _HEAD_HEIGHT + place * _ROW_HEIGHT
         width = max(round(_LONGEST_BAR * value / max(values.values())), 1)
         colour = _SUBJECT_COLOUR if name.startswith(result.subject) else _RIVAL_COLOUR
-        yield f'<text x="{_LABEL_WIDTH - 6}" y="{top + 12}" text-anchor="end">{escape(name)}</text>'
+        small = ' font-size="10"' if len(name) > _LONG_LABEL else ""
+        yield f'<text x="{_LABEL_WIDTH - 6}" y="{top + 12}" text-anchor="end"{small}>{escape(name)}</text>'
         yield f'<rect x="{_LABEL_WIDTH}" y="{top}" width="{width}" height="15" fill="{colour}"/>'
         yield f'<text x="{_LABEL_WIDTH + width + 5}" y="{top + 12}">{number(value)}</text>'

@@ -89,7 +89,9 @@ def stored_sessions(kind: str, *, takes_turns: bool) -> Contenders:
 
         script, levels = Script("A"), []
         with new_store(kind) as files:
-            async with open_model(script, slots=4, context_size=128, **files) as writer:
+            async with open_model(
+                script, slots=4, context_size=128, ram_cache_bytes=4 << 20, **files
+            ) as writer:
                 for fifth in range(5):
                     await for_each(range(fifth * sessions // 5, (fifth + 1) * sessions // 5), add_chat)
                     script._replies.prompts.clear()  # It keeps all of these, for tests.
@@ -108,7 +110,8 @@ def sessions_in_sqlite(setup: Setup) -> Contenders:
     """Many sessions in SQLite
 
     Every session takes one turn from a `Script`, and each user has 25. Then a new worker opens some of them,
-    and lists pages of 20. Memory is what is resident in the worker that made them.
+    and lists pages of 20. Memory is what is resident in the worker that made them, with a `ram_cache_bytes`
+    of 4 MiB, which the first fifth fill.
     """
     return stored_sessions("SQLite", takes_turns=True)
 

@@ -10,6 +10,8 @@ from typing import Generic, TypeAlias, TypeVar
 from llama_actors.engine.backend import Blob
 
 _NEIGHBOURS = 8
+_BOOKKEEPING_BYTES = 1024
+"""About what a snapshot's objects and its entries in an index take."""
 
 Tokens: TypeAlias = "array[int]"
 """An array takes a ninth of a list's memory, and is compared at C speed."""
@@ -73,7 +75,8 @@ class Snapshot(Prefix):
     ) -> None:
         self.scope, self.owner, self.tokens, self.segments = scope, owner, tokens, segments
         self.checkpoints: dict[int, Blob] = checkpoints
-        self.size = sum(map(len, [*checkpoints.values(), scope.encode()])) + len(tokens) * tokens.itemsize
+        held = sum(map(len, [*checkpoints.values(), scope.encode()])) + len(tokens) * tokens.itemsize
+        self.size = held + _BOOKKEEPING_BYTES
 
 
 Item = TypeVar("Item", bound=Prefix)
