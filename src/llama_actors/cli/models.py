@@ -29,21 +29,36 @@ from llama_actors.llama.rpc import dotted, protocol_version
 from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.llama.weights import load_vocabulary, why_it_cannot_generate
 from llama_actors.sessions.store.address import parse_address
-from llama_actors.sources import cache_root, resolve
+from llama_actors.sources import cache_root, resolve, resolve_projector
 from llama_actors.sources.cache import stale_conversions
 from llama_actors.sources.files import part_names
+from llama_actors.sources.projectors import NotAModel
 
 
 def pull(
     model: options.Source = options.DEFAULT_MODEL,
     quantization: Annotated[str | None, Option(help="Which file to take, or what to convert to.")] = None,
+    projector: Annotated[
+        bool, Option("--projector", help="Also fetch its projector, for images, and print that path too.")
+    ] = False,
 ) -> None:
     """Download and convert a model now, and print the path of its GGUF file."""
-    write(f"{_fetch(model, quantization)}\n")
+    try:
+        write(f"{_fetch(model, quantization)}\n")
+    except NotAModel:
+        projector = True  # Any file of a repository can be pulled by its name.
+    if projector:
+        with progress_bars() as report:
+            path = resolve_projector(model, quantization=quantization, report=report)
+        if path is None:
+            raise LoadError(
+                f"{model} has no projector; leave out --projector, or pull one by its file's name"
+            )
+        write(f"{path}\n")
 
 
 def prune(dry_run: Annotated[bool, Option("--dry-run", help="Only list them.")] = False) -> None:
-    """Delete the converted models that are out of date, and print each one's path and size."""
+    """Delete the converted models and projectors that are out of date, and print each one's path and size."""
     stale = stale_conversions()
     write_table([(path, decimal(path.lstat().st_size)) for path in stale])
     if not dry_run:

@@ -1,4 +1,4 @@
-"""Converted models, each written once.
+"""Converted models and projectors, each written once.
 
 A file is written as `.partial` under a lock, and renamed when whole. The system releases the lock
 of a process that dies, so a partial file whose lock is free has been abandoned.
@@ -37,18 +37,26 @@ def cache_root() -> Path:
 
 def converted(checkpoint: Checkpoint, quantization: str | None, report: Report) -> Path:
     """The checkpoint as a GGUF file, converted now unless that has been done."""
-    conversion_type = checkpoint.conversion_type(quantization)
+    return _converted(checkpoint, checkpoint.conversion_type(quantization), report, is_projector=False)
+
+
+def converted_projector(checkpoint: Checkpoint, report: Report) -> Path | None:
+    """The same for its projector, if it has one. One F16 file serves every quantization of the model."""
+    return _converted(checkpoint, "F16", report, is_projector=True) if checkpoint.has_projector() else None
+
+
+def _converted(checkpoint: Checkpoint, conversion_type: str, report: Report, *, is_projector: bool) -> Path:
     fingerprint = checkpoint.fingerprint()
     label = re.sub(r"[^\w.-]+", "-", checkpoint.name, flags=re.ASCII)[-100:]
     origin = checkpoint.name if checkpoint.commit else str(checkpoint.folder.resolve())
     name = f"{label}-{conversion_type}-{_digest(origin)}-v{CONVERTER_VERSION}-{_digest(fingerprint)}.gguf"
-    target = cache_root() / "models" / name
+    target = cache_root() / "models" / (f"mmproj-{name}" if is_projector else name)
     for partial in target.parent.glob("*.partial"):
         remove_abandoned(partial, lock=_lock_for(partial))
     if _is_finished(target):
         return target
 
-    from llama_actors.sources.conversion import describe, write
+    from llama_actors.sources.conversion import describe, describe_projector, write
 
     with _wait_for(_lock_for(target), report):
         if _is_finished(target):
@@ -56,7 +64,8 @@ def converted(checkpoint: Checkpoint, quantization: str | None, report: Report) 
         partial = target.with_suffix(".partial")
         try:
             report(Progress("convert", 0, 0))
-            write(checkpoint, describe(checkpoint), conversion_type, partial, report)
+            plan = describe_projector(checkpoint) if is_projector else describe(checkpoint)
+            write(checkpoint, plan, conversion_type, partial, report)
             if checkpoint.fingerprint() != fingerprint:
                 raise LoadError(f"{checkpoint.folder} changed during conversion; try again once it is saved")
             partial.replace(target)

@@ -24,16 +24,19 @@ SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
     INDEX,
     "modules.json",
     "*_Pooling/config.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
+    "processor_config.json",
+    "preprocessor_config.json",
 )
 """Patterns for every file that a conversion reads, apart from the weights."""
 
-_DEFAULT_TYPES = {"llama": "Q8_0", "mistral": "Q8_0", "bert": "F16"}
+_DEFAULT_TYPES = {"llama": "Q8_0", "mistral": "Q8_0", "idefics3": "Q8_0", "bert": "F16"}
 
 
 class _Identity(msgspec.Struct):
@@ -58,6 +61,11 @@ class Checkpoint:
     commit: str | None = None
     """Set for a download, whose content it identifies."""
 
+    @property
+    def title(self) -> str:
+        """The name for a GGUF file's metadata."""
+        return self.name.rpartition("/")[2].encode(errors="replace").decode()
+
     def read(self, name: str, shape: type[Shape], default: Shape | None = None) -> Shape:
         """Parse and validate a JSON file. Without a `default`, the file must exist."""
         path = self.folder / name
@@ -80,12 +88,15 @@ class Checkpoint:
     def model_type(self) -> str:
         identity = self.read("config.json", _Identity)
         if identity.model_type not in _DEFAULT_TYPES:
-            raise self.refusal(f"architecture, {identity.model_type!r} (llama, mistral and bert convert)")
+            raise self.refusal(f"architecture, {identity.model_type!r} ({', '.join(_DEFAULT_TYPES)} convert)")
         if identity.quantization_config or identity.quantization:
             raise self.refusal("already quantized weights")
         if identity.auto_map:
             raise self.refusal("custom model code (auto_map)")
         return identity.model_type
+
+    def has_projector(self) -> bool:
+        return self.model_type() == "idefics3"
 
     def conversion_type(self, asked: str | None) -> str:
         default = _DEFAULT_TYPES[self.model_type()]
@@ -126,13 +137,18 @@ _MAYBE_HEAD = re.compile(r"[-_.](mtp|eagle3|dflash|dspark|draft)[-_.]", re.IGNOR
 _QUANTIZATION = re.compile(r"(^|[-_./])(I?Q\d|B?F16|F32)", re.IGNORECASE)
 
 
+def gguf_files(names: Collection[str]) -> list[str]:
+    """Each by the name of its first part."""
+    files = (name for name in names if name.lower().endswith(".gguf"))
+    # Copies from macOS bring a hidden "._" twin of every file.
+    return sorted({part_names(name)[0] for name in files if not PurePosixPath(name).name.startswith(".")})
+
+
 def models_among(names: Collection[str]) -> list[str]:
     """The GGUF models, each by the name of its first part."""
-    files = (name for name in names if name.lower().endswith(".gguf") and not _is_sidecar(name))
-    # Copies from macOS bring a hidden "._" twin of every file.
-    models = {part_names(name)[0] for name in files if not PurePosixPath(name).name.startswith(".")}
+    models = [name for name in gguf_files(names) if not _is_sidecar(name)]
     # Beside a model without "MTP" or "draft" in its name, one with it may be only a drafter.
-    return sorted({name for name in models if not _MAYBE_HEAD.search(name)} or models)
+    return [name for name in models if not _MAYBE_HEAD.search(name)] or models
 
 
 def has_tag(name: str, tag: str) -> bool:

@@ -3,7 +3,10 @@
 import os
 import re
 import struct
+from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 from llama_actors.errors import LoadError
 
@@ -14,6 +17,9 @@ _SMALLEST_TENSOR_RECORD_BYTES = 24
 _SMALLEST_METADATA_RECORD_BYTES = 13
 _SUPPORTED_VERSIONS = (2, 3)
 _LFS_POINTER = b"version https://git-lfs"
+_METADATA_BYTES = 1 << 16
+_NUMBER_FORMATS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by GGUF's value type
+_STRING, _ARRAY = 8, 9
 
 
 def check_gguf(path: str | os.PathLike[str]) -> None:
@@ -51,6 +57,34 @@ def read_start(path: Path) -> bytes:
     if start.startswith(_LFS_POINTER):
         raise LoadError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its clone")
     return start
+
+
+def read_metadata(path: Path) -> dict[str, object]:
+    """The values near the start of a GGUF file, which say what it is. A damaged file gives few or none."""
+    metadata: dict[str, object] = {}
+    with suppress(LoadError, OSError, KeyError, OverflowError, RecursionError, struct.error):
+        check_gguf(path)
+        with path.open("rb") as file:
+            start = BytesIO(file.read(_METADATA_BYTES))
+        *_, entries = _HEADER.unpack(start.read(_HEADER.size))
+        for _ in range(entries):
+            key = str(_read_value(start, _STRING))
+            metadata[key] = _read_value(start, _read_number(start, "I"))
+    return metadata
+
+
+def _read_value(file: BytesIO, value_type: int) -> object:
+    if value_type == _STRING:
+        (text,) = struct.unpack(f"{(size := _read_number(file, 'Q'))}s", file.read(size))
+        return text.decode(errors="replace")
+    if value_type == _ARRAY:
+        item_type, count = _read_number(file, "I"), _read_number(file, "Q")
+        return [_read_value(file, item_type) for _ in range(count)]
+    return _read_number(file, _NUMBER_FORMATS[value_type])
+
+
+def _read_number(file: BytesIO, format: str) -> Any:
+    return struct.unpack(f"<{format}", file.read(struct.calcsize(f"<{format}")))[0]
 
 
 def part_names(name: str) -> list[str]:

@@ -18,9 +18,10 @@ import msgspec
 
 from llama_actors.errors import LoadError
 from llama_actors.progress import Progress, Report
-from llama_actors.sources.cache import HEARTBEAT_SECONDS, cache_root, converted, remove_abandoned
-from llama_actors.sources.checkpoint import WEIGHTS, Checkpoint, choose_gguf, is_settings
-from llama_actors.sources.files import first_part
+from llama_actors.sources.cache import HEARTBEAT_SECONDS, cache_root, remove_abandoned
+from llama_actors.sources.checkpoint import WEIGHTS, Checkpoint, choose_gguf, gguf_files, is_settings
+from llama_actors.sources.files import first_part, part_names
+from llama_actors.sources.projectors import choose_projector
 
 _HOST = re.compile(r"^(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)", re.IGNORECASE)
 _NAME = r"(?P<name>\w[\w.-]*/\w[\w.-]*)"
@@ -40,6 +41,8 @@ class _Receipt(msgspec.Struct):
 
     snapshot: str
     files: list[str]
+    listing: list[str] | None = None
+    """All the GGUF files of the commit, if the hub has listed them. Release 0.1 did not keep this."""
 
 
 class Address(NamedTuple):
@@ -63,24 +66,59 @@ def parse_address(text: str) -> Address | None:
     return None
 
 
-def fetch(address: Address, report: Report) -> Path:
-    """The repository's GGUF file, or its checkpoint converted."""
-    repository, revision, tag = address
-    name = repository if revision == "main" else f"{repository}@{revision}"
-    key = f"{name.replace('/', '--')}@{(tag or '').upper()}"
-    record = cache_root() / "models" / "downloads" / quote(key, safe="@")
-    receipt = _recall(record)
-    if receipt is None:
-        with closing(_Downloader(repository, revision, report)) as downloader:
-            receipt = _download(downloader, repository, tag)
-        if downloader.offline_reason is None:
-            with suppress(OSError):  # A receipt that is torn or missing only costs a question to the hub.
-                record.parent.mkdir(parents=True, exist_ok=True)
-                record.write_bytes(msgspec.json.encode(receipt))
-    snapshot = Path(receipt.snapshot)
-    if receipt.files[0].lower().endswith(".gguf"):
-        return first_part(snapshot / receipt.files[0])
-    return converted(Checkpoint(snapshot, name, commit=snapshot.name), tag, report)
+class Download:
+    """A model's files in huggingface_hub's cache. Making one fetches them, unless that has been done."""
+
+    def __init__(self, address: Address, report: Report) -> None:
+        self._repository, revision, tag = address
+        self._report = report
+        name = self._repository if revision == "main" else f"{self._repository}@{revision}"
+        key = f"{name.replace('/', '--')}@{(tag or '').upper()}"
+        self._record = cache_root() / "models" / "downloads" / quote(key, safe="@")
+        if receipt := _recall(self._record):
+            self._receipt = receipt
+        else:
+            with closing(_Downloader(self._repository, revision, report)) as downloader:
+                self._receipt = _download(downloader, self._repository, tag)
+            if downloader.offline_reason is None:
+                self._keep_receipt()
+        self._snapshot, first = Path(self._receipt.snapshot), self._receipt.files[0]
+        self.model: Path | Checkpoint = (
+            first_part(self._snapshot / first)
+            if first.lower().endswith(".gguf")
+            else Checkpoint(self._snapshot, name, commit=self._snapshot.name)
+        )
+
+    def projector(self) -> Path | None:
+        """The projector of a GGUF model, from the model's own commit however far its branch has moved."""
+        if self._receipt.listing is not None:
+            parts = self._projector_among(self._receipt.listing, is_whole=True)
+            if all((self._snapshot / part).exists() for part in parts):
+                return first_part(self._snapshot / parts[0]) if parts else None
+
+        with closing(_Downloader(self._repository, self._snapshot.name, self._report)) as downloader:
+            names = downloader.list_files()
+            if (reason := downloader.offline_reason) is None:
+                self._receipt.listing = gguf_files(names)
+                self._keep_receipt()
+            listing = self._receipt.listing
+            parts = self._projector_among(listing or names, is_whole=listing is not None)
+            # Offline, the cache's lack of a projector does not show that the repository has none.
+            if reason is not None and not (parts and set(parts) <= set(names)):
+                raise LoadError(
+                    f"{reason}, and the cached copy of {self._repository} has no projector for this model; "
+                    "fetch it with `llama-actors pull --projector` while the hub can be reached"
+                )
+            return first_part(downloader.download(parts) / parts[0]) if parts else None
+
+    def _projector_among(self, names: list[str], *, is_whole: bool) -> list[str]:
+        name = choose_projector(self._receipt.files[0], names, where=self._repository, is_whole=is_whole)
+        return part_names(name) if name else []
+
+    def _keep_receipt(self) -> None:
+        with suppress(OSError):  # A receipt that is torn or missing only costs a question to the hub.
+            self._record.parent.mkdir(parents=True, exist_ok=True)
+            self._record.write_bytes(msgspec.json.encode(self._receipt))
 
 
 def _recall(record: Path) -> _Receipt | None:
@@ -97,7 +135,8 @@ def _download(downloader: "_Downloader", repository: str, tag: str | None) -> _R
     if downloader.offline_reason is not None:
         where = f"{downloader.offline_reason}, and the cached copy of {repository}"
     if parts := choose_gguf(names, tag, where=where):
-        return _Receipt(str(downloader.download(parts)), parts)
+        listing = gguf_files(names) if downloader.offline_reason is None else None
+        return _Receipt(str(downloader.download(parts)), parts, listing)
 
     from llama_actors.sources.conversion import describe
 

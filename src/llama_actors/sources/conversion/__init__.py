@@ -8,12 +8,19 @@ A change to what is written needs a new `CONVERTER_VERSION` in `sources/cache.py
 """
 
 from llama_actors.sources.checkpoint import Checkpoint
-from llama_actors.sources.conversion import bert, llama
+from llama_actors.sources.conversion import bert, idefics3, llama
+from llama_actors.sources.conversion.idefics3 import describe_projector
 from llama_actors.sources.conversion.plan import Plan, write
 
-__all__ = ["describe", "write"]
+__all__ = ["describe", "describe_projector", "write"]
 
 
 def describe(checkpoint: Checkpoint) -> Plan:
     """Read the settings, and refuse what cannot be converted. The weights need not be there yet."""
-    return bert.describe(checkpoint) if checkpoint.model_type() == "bert" else llama.describe(checkpoint)
+    match checkpoint.model_type():
+        case "bert":
+            return bert.describe(checkpoint)
+        case "idefics3":
+            return idefics3.describe(checkpoint)
+        case _:
+            return llama.describe(checkpoint)

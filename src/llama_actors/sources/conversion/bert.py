@@ -60,7 +60,7 @@ class _Prompts(msgspec.Struct):
 def describe(checkpoint: Checkpoint) -> Plan:
     config = checkpoint.read("config.json", _Config)
     _check(checkpoint, config)
-    writer = config.start_metadata("bert", checkpoint.name)
+    writer = config.start_metadata("bert", checkpoint)
     writer.add_layer_norm_eps(config.layer_norm_eps)
     writer.add_token_type_count(config.type_vocab_size)
     writer.add_causal_attention(False)

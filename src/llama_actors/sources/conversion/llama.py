@@ -53,7 +53,7 @@ class _Rope(msgspec.Struct):
     original_max_position_embeddings: Size | None = None
 
 
-class _Config(BaseConfig, kw_only=True):
+class Config(BaseConfig, kw_only=True):
     """The defaults are those of transformers."""
 
     model_type: str
@@ -97,27 +97,35 @@ class _Generation(msgspec.Struct):
 
 
 def describe(checkpoint: Checkpoint) -> Plan:
-    config = checkpoint.read("config.json", _Config)
+    config = checkpoint.read("config.json", Config)
+    for architecture in config.architectures or []:
+        if architecture.lower() not in ("llamaforcausallm", "mistralforcausallm"):
+            raise checkpoint.refusal(f"architecture, {architecture}")
+    return describe_decoder(checkpoint, config, prefix="model")
+
+
+def describe_decoder(
+    checkpoint: Checkpoint, config: Config, *, prefix: str, template: str | None = None
+) -> Plan:
+    """The decoder whose tensors are under `prefix`. `template` takes the place of tokenizer_config.json's."""
     _check(checkpoint, config)
-    writer = config.start_metadata("llama", checkpoint.name)
+    writer = config.start_metadata("llama", checkpoint)
     writer.add_vocab_size(config.vocab_size)
     writer.add_head_count_kv(config.key_value_heads)
     writer.add_key_length(config.head_size)
     writer.add_value_length(config.head_size)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 
-    plan = Plan(writer, _tensors(config), unused=r".*\.rotary_emb\.inv_freq")
+    plan = Plan(writer, _tensors(config, prefix), unused=r".*\.rotary_emb\.inv_freq")
     _add_rope(plan, checkpoint, config)
     vocabulary = Vocabulary(checkpoint, config.vocab_size)
+    vocabulary.settings.chat_template = template or vocabulary.settings.chat_template
     _add_bpe(writer, vocabulary)
     _add_generation_settings(writer, vocabulary)
     return plan
 
 
-def _check(checkpoint: Checkpoint, config: _Config) -> None:
-    for architecture in config.architectures or []:
-        if architecture.lower() not in ("llamaforcausallm", "mistralforcausallm"):
-            raise checkpoint.refusal(f"architecture, {architecture}")
+def _check(checkpoint: Checkpoint, config: Config) -> None:
     if (checkpoint.folder / "modules.json").exists():
         raise checkpoint.refusal("sentence-transformers modules on a decoder")
     if config.hidden_act not in ("silu", "swish"):
@@ -132,11 +140,11 @@ def _check(checkpoint: Checkpoint, config: _Config) -> None:
         raise checkpoint.refusal("uneven attention heads")
 
 
-def _tensors(config: _Config) -> dict[str, Tensor]:
+def _tensors(config: Config, prefix: str) -> dict[str, Tensor]:
     width, inner, head = config.hidden_size, config.intermediate_size, config.head_size
     queries, keys = config.num_attention_heads * head, config.key_value_heads * head
     table = (config.vocab_size, width)
-    tensors = {"model.embed_tokens.weight": Tensor("token_embd.weight", table, "high")}
+    tensors = {f"{prefix}.embed_tokens.weight": Tensor("token_embd.weight", table, "high")}
     for index in range(config.num_hidden_layers):
         for source, target, shape, bias, rotary in [
             ("input_layernorm", "attn_norm", (width,), False, None),
@@ -150,14 +158,14 @@ def _tensors(config: _Config) -> dict[str, Tensor]:
             ("mlp.down_proj", "ffn_down", (width, inner), config.mlp_bias, None),
         ]:
             tensors |= layer(
-                f"model.layers.{index}.{source}", f"blk.{index}.{target}", shape, bias=bias, rotary=rotary
+                f"{prefix}.layers.{index}.{source}", f"blk.{index}.{target}", shape, bias=bias, rotary=rotary
             )
-    tensors["model.norm.weight"] = Tensor("output_norm.weight", (width,))
+    tensors[f"{prefix}.norm.weight"] = Tensor("output_norm.weight", (width,))
     tensors["lm_head.weight"] = Tensor("output.weight", table, "high", optional=config.tie_word_embeddings)
     return tensors
 
 
-def _add_rope(plan: Plan, checkpoint: Checkpoint, config: _Config) -> None:
+def _add_rope(plan: Plan, checkpoint: Checkpoint, config: Config) -> None:
     rope, writer = config.rope, plan.writer
     base = rope.rope_theta or config.rope_theta
     writer.add_rope_dimension_count(config.head_size)

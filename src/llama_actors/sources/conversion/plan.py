@@ -40,11 +40,11 @@ class BaseConfig(msgspec.Struct, kw_only=True):
     max_position_embeddings: Size
     architectures: list[str] | None = None
 
-    def start_metadata(self, architecture: str, name: str) -> gguf.GGUFWriter:
+    def start_metadata(self, architecture: str, checkpoint: Checkpoint) -> gguf.GGUFWriter:
         writer = gguf.GGUFWriter(None, architecture)
         # llama.cpp changes how it tokenizes when it finds one of these in a model's name.
-        if not re.search("phi-?3|modern-bert", name, re.IGNORECASE):
-            writer.add_name(name.rpartition("/")[2].encode(errors="replace").decode())
+        if not re.search("phi-?3|modern-bert", checkpoint.name, re.IGNORECASE):
+            writer.add_name(checkpoint.title)
         writer.add_context_length(self.max_position_embeddings)
         writer.add_embedding_length(self.hidden_size)
         writer.add_feed_forward_length(self.intermediate_size)
