@@ -46,6 +46,7 @@ from llama_actors.generation.request import Stream
 from llama_actors.generation.timing import Histogram
 from llama_actors.hosting.options import Ray
 from llama_actors.hosting.replicas import ReplicaStats
+from llama_actors.images import Image
 from llama_actors.messages import Message, ToolCall
 from llama_actors.model.actor import ModelSpec, open_model
 from llama_actors.model.manager import ModelManager, open_models
@@ -80,6 +81,7 @@ __all__ = [
     "Embeddings",
     "Event",
     "Histogram",
+    "Image",
     "InvalidConstraint",
     "InvalidOutput",
     "LlamaError",

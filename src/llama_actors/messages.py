@@ -1,13 +1,26 @@
 """The messages of a conversation."""
 
+import base64
 import re
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import islice, takewhile
 from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
 
+from llama_actors.images import (
+    Image,
+    Images,
+    as_images,
+    check_file_sizes,
+    check_images,
+    from_data_url,
+    inline_size,
+    media_type_of,
+    moved,
+)
+from llama_actors.images import RequestTooLarge as RequestTooLarge
 from llama_actors.validation import checked_text, converted
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
@@ -41,11 +54,14 @@ class ToolCall:
     id: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False)
 class Message:
     """One message of a conversation, such as `Message("system", "Be brief.")`.
 
     An OpenAI-style dict will do in its place. Its text always reaches the model as plain text.
+
+    `images` takes paths and files' contents, which go before the text, and `Image`s, which go anywhere in it:
+    `Message("user", "What is this?", images=["cat.png"])`. Files are read at once.
     """
 
     role: Role
@@ -58,6 +74,51 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     """On a tool's result, the call that it answers."""
+    images: tuple[Image, ...] = ()
+    """In their order in the text."""
+
+    # This is written out because it takes more kinds of image than the field holds.
+    def __init__(
+        self,
+        role: Role,
+        content: str = "",
+        *,
+        name: str | None = None,
+        reasoning: str = "",
+        tool_calls: tuple[ToolCall, ...] = (),
+        tool_call_id: str | None = None,
+        images: Images | None = (),
+    ) -> None:
+        assign = object.__setattr__
+        assign(self, "role", role)
+        assign(self, "content", content)
+        assign(self, "name", name)
+        assign(self, "reasoning", reasoning)
+        assign(self, "tool_calls", tool_calls)
+        assign(self, "tool_call_id", tool_call_id)
+        assign(
+            self,
+            "images",
+            () if images is None or (type(images) is tuple and not images) else _placed(images, content),
+        )
+
+
+def _placed(given: Images, content: str) -> tuple[Image, ...]:
+    images = tuple(sorted(as_images(given), key=lambda image: image.at))
+    if images and not isinstance(content, str):
+        raise TypeError(f"the content of a message with images must be a str, not {type(content).__name__}")
+    for image in images:
+        if not 0 <= image.at <= len(content):
+            raise ValueError(
+                f"an image is at {image.at}, and its message's text runs from 0 to {len(content)}"
+            )
+    return images
+
+
+def with_prefix(message: Message, text: str) -> Message:
+    """The message after this text, which goes before its images too."""
+    images = tuple(moved(image, image.at + len(text)) for image in message.images)
+    return replace(message, content=text + message.content, images=images)
 
 
 Conversation: TypeAlias = str | Message | Mapping[str, Any] | Iterable[Message | Mapping[str, Any]]
@@ -75,14 +136,12 @@ def unanswered_calls(messages: Sequence[Message]) -> tuple[ToolCall, ...]:
     return tuple(call for call in calls if call.id not in named)[unnamed:]
 
 
-class RequestTooLarge(ValueError):
-    """A request is past the limit on its size or its depth."""
-
-
-def size_of(value: object, limit: int = MOST_CHARACTERS) -> int:
+def size_of(value: object, limit: int = MOST_CHARACTERS, image_sizes: list[int] | None = None) -> int:
     """How many characters these messages or JSON values count for.
 
     Counting stops just past `limit`, so it is quick however large they are, even if they contain themselves.
+    Images have limits of their own. Given `image_sizes`, the bytes of each are added to it, and a content
+    part's data URL counts as an image. Anywhere else, as in metadata, that is only text.
     """
     size, level = 0, [value]
     for _ in range(_MOST_DEPTH):
@@ -96,11 +155,20 @@ def size_of(value: object, limit: int = MOST_CHARACTERS) -> int:
                 size += 3 * _VALUE_CHARACTERS
                 texts = (item.content, item.name, item.reasoning, item.tool_call_id)
                 inner += filter(None, (*texts, item.tool_calls))
+                if item.images and image_sizes is not None:
+                    image_sizes += (len(image.data) for image in item.images)
             elif isinstance(item, (list, tuple, set, frozenset)):
                 size += _VALUE_CHARACTERS * len(item)
                 inner += item if size <= limit else ()
             elif isinstance(item, (dict, Mapping)):
                 size += _VALUE_CHARACTERS * len(item)
+                if (
+                    image_sizes is not None
+                    and "image_url" in item
+                    and (inline := _inline_size(item)) is not None
+                ):
+                    image_sizes.append(inline)
+                    item = {**item, "image_url": None}
                 if isinstance(text := item.get("arguments"), str):  # This is JSON, which will be decoded.
                     size += _VALUE_CHARACTERS * (text.count("[") + text.count("{"))
                 inner += (*item, *item.values()) if size <= limit else ()
@@ -113,19 +181,43 @@ def size_of(value: object, limit: int = MOST_CHARACTERS) -> int:
     raise RequestTooLarge(f"the request is nested deeper than the limit of {_MOST_DEPTH} levels")
 
 
-def check_size(value: object) -> None:
-    if size_of(value) > MOST_CHARACTERS:
+def _inline_size(part: Mapping[str, Any]) -> int | None:
+    url = given.get("url") if isinstance(given := part["image_url"], Mapping) else given
+    return inline_size(url) if part.get("type") == "image_url" and isinstance(url, str) else None
+
+
+def check_size(value: object, image_sizes: list[int] | None = None) -> None:
+    if size_of(value, MOST_CHARACTERS, image_sizes) > MOST_CHARACTERS:
         raise RequestTooLarge(
             f"the request is larger than the limit of {MOST_CHARACTERS:,} characters, which covers its "
             "messages, tools and template_variables together"
         )
 
 
-def request_messages(conversation: Conversation) -> list[Message]:
-    """`as_messages` for one request, which is refused before it is copied if it is too large."""
+def request_messages(conversation: Conversation, images: Images | None = None) -> list[Message]:
+    """`as_messages` for one request, which is refused before it is copied if it is too large.
+
+    `images` go before the text of its last message from the user.
+    """
     items = list(islice(_items(conversation), MOST_CHARACTERS // _VALUE_CHARACTERS + 1))
-    check_size(items)
-    return as_messages(items)
+    image_sizes: list[int] = []
+    check_size(items, image_sizes)
+    check_file_sizes(image_sizes)
+    messages = as_messages(items)
+    return messages if images is None else _with_images(messages, images)
+
+
+def _with_images(messages: list[Message], given: Images) -> list[Message]:
+    held, added = [image for message in messages for image in message.images], list[Image]()
+    for image in as_images(given):
+        added.append(moved(image, 0))
+        check_images(held + added)  # Before the next file is read.
+    if added:
+        if not (questions := [at for at, message in enumerate(messages) if message.role == "user"]):
+            raise ValueError("images go with the user's last message, and there is no message from the user")
+        question = messages[questions[-1]]
+        messages[questions[-1]] = replace(question, images=(*question.images, *added))
+    return messages
 
 
 def as_messages(conversation: Conversation) -> list[Message]:
@@ -143,6 +235,34 @@ def _items(conversation: Conversation) -> Iterable[Any]:
 
 def as_dict(message: Message) -> dict[str, Any]:
     """The shape that chat templates read: OpenAI's, but with arguments as objects."""
+    written = as_text_dict(message)
+    if message.images:
+        written["content"] = [
+            {"type": "text", "text": piece}
+            if isinstance(piece, str)
+            else as_part(media_type_of(piece.data), base64.b64encode(piece.data).decode())
+            for piece in pieces_of(message)
+        ]
+    return written
+
+
+def as_part(media_type: str, base64_data: str) -> dict[str, Any]:
+    """An image, as a part of an OpenAI-style dict's content."""
+    return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{base64_data}"}}
+
+
+def pieces_of(message: Message) -> list[str | Image]:
+    """Its images and the texts around them, in order. No text is empty."""
+    pieces: list[str | Image] = []
+    start = 0
+    for image in message.images:
+        pieces += message.content[start : image.at], image
+        start = image.at
+    return [piece for piece in (*pieces, message.content[start:]) if piece]
+
+
+def as_text_dict(message: Message) -> dict[str, Any]:
+    """`as_dict`, without the images."""
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls
@@ -168,9 +288,14 @@ class _Call(msgspec.Struct):
     id: str | None = None
 
 
+class _ImageUrl(msgspec.Struct):
+    url: str
+
+
 class _Part(msgspec.Struct):
     type: str
     text: str = ""
+    image_url: str | _ImageUrl | None = None
 
 
 class _Message(msgspec.Struct):
@@ -192,17 +317,15 @@ def _as_message(where: str, item: Message | Mapping[str, Any]) -> Message:
                 return item
         case {"role": role, "content": str(text), **rest} if not rest and role in _ROLES and text.isascii():
             return Message(role, text)
-    given: _Message = converted(where, as_dict(item) if isinstance(item, Message) else item, _Message)
+    given: _Message = converted(where, as_text_dict(item) if isinstance(item, Message) else item, _Message)
     if not isinstance(item, Message):
         _refuse_unsupported(where, item)
-    content = given.content
+    content, images = given.content, item.images if isinstance(item, Message) else ()
     if content is msgspec.UNSET and not given.tool_calls:
         raise ValueError(f"{where} has no content")
     if isinstance(content, list):
-        for part in content:
-            if part.type != "text":
-                raise ValueError(f"{where} has content of type {part.type!r}, and only 'text' is supported")
-        content = "\n".join(part.text for part in content)
+        content, images = _joined(where, content)
+        given.content = content
     try:
         calls = tuple(
             ToolCall(call.function.name, arguments=_arguments(call), id=call.id or "")
@@ -220,7 +343,26 @@ def _as_message(where: str, item: Message | Mapping[str, Any]) -> Message:
         reasoning=given.reasoning_content or (given.reasoning if isinstance(given.reasoning, str) else ""),
         tool_calls=calls,
         tool_call_id=given.tool_call_id,
+        images=images,
     )
+
+
+def _joined(where: str, parts: list[_Part]) -> tuple[str, tuple[Image, ...]]:
+    """A newline goes between two texts, unless an image parts them."""
+    texts, images, length, separator = [], [], 0, ""
+    for part in parts:
+        if part.type == "text":
+            texts.append(separator + part.text)
+            length, separator = length + len(texts[-1]), "\n"
+        elif part.type == "image_url":
+            url = part.image_url.url if isinstance(part.image_url, _ImageUrl) else part.image_url
+            images.append(Image(from_data_url(where, url or ""), length))
+            separator = ""
+        else:
+            raise ValueError(
+                f"{where} has content of type {part.type!r}, and only 'text' and 'image_url' are supported"
+            )
+    return "".join(texts), tuple(images)
 
 
 def _refuse_unsupported(where: str, message: Mapping[str, Any]) -> None:
@@ -231,7 +373,10 @@ def _refuse_unsupported(where: str, message: Mapping[str, Any]) -> None:
         elif key != "tool_calls" and _UNSUPPORTED_KEY.fullmatch(str(key)):
             is_empty = len(value) == 0 if isinstance(value, Sized) else not value  # An image may be an array.
             if not is_empty:
-                raise ValueError(f"{where} has {key!r}, and only text and tool_calls are supported")
+                raise ValueError(
+                    f"{where} has {key!r}, and only tool_calls and content of text and image_url parts are "
+                    "supported"
+                )
 
 
 def _arguments(call: _Call) -> dict[str, Any]:

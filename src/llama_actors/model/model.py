@@ -84,6 +84,8 @@ class Stats:
     completion_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    encoded_tiles: int = 0
+    """Tiles of images that the projector has encoded."""
     replicas: tuple[ReplicaStats, ...] = field(default=(), repr=False)
     results: Mapping[str, int] = field(default_factory=dict, repr=False, hash=False)
     """How many requests have ended with each finish reason, or with each type of error."""

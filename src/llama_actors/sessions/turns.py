@@ -18,7 +18,7 @@ from llama_actors.generation.journal import Recovered
 from llama_actors.generation.options import Options
 from llama_actors.generation.request import Reader, Request
 from llama_actors.log import Logger
-from llama_actors.messages import Conversation, Message
+from llama_actors.messages import Conversation, Message, with_prefix
 from llama_actors.replies import Part, Reasoning, Reply, Text
 from llama_actors.sessions.actor import OpenSession
 from llama_actors.sessions.ledger import earlier_result
@@ -133,7 +133,7 @@ class Draft:
     async def answer(self, request: Request, turn: NewTurn, recovered: Recovered | None = None) -> None:
         session, shown = self._session, self._sent
         if turn.context:
-            shown = [*shown[:-1], replace(shown[-1], content=f"{turn.context}\n\n{shown[-1].content}")]
+            shown = [*shown[:-1], with_prefix(shown[-1], f"{turn.context}\n\n")]
 
         async def make_prompt(added: list[Message], shaping: Shaping) -> Prompt:
             window = await self._choose_window(request, shown + added, shaping, turn.options.max_tokens)
