@@ -74,6 +74,43 @@ def save_llama(folder):
     return folder
 
 
+def save_idefics3(folder):
+    """`save_llama`'s model with a vision encoder, whose tiles of 4 by 4 patches become 4 tokens."""
+    text_config = json.loads((save_llama(folder) / "config.json").read_bytes())
+    weights = load_file(folder / "model.safetensors")
+    weights = {name.replace("model.", "model.text_model."): value for name, value in weights.items()}
+    layers = {"embeddings.patch_embedding": (16, 3, 2, 2), "post_layernorm": (16,)}
+    for name, shape in {
+        **{f"self_attn.{name}_proj": (16, 16) for name in ["q", "k", "v", "out"]},
+        "layer_norm1": (16,),
+        "layer_norm2": (16,),
+        "mlp.fc1": (24, 16),
+        "mlp.fc2": (16, 24),
+    }.items():
+        layers[f"encoder.layers.0.{name}"] = shape
+    shapes = {f"model.vision_model.{name}.weight": shape for name, shape in layers.items()}
+    shapes |= {f"model.vision_model.{name}.bias": shape[:1] for name, shape in layers.items()}
+    shapes["model.vision_model.embeddings.position_embedding.weight"] = (16, 16)
+    shapes["model.connector.modality_projection.proj.weight"] = (32, 64)
+    save_file(weights | _random(shapes), folder / "model.safetensors")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    write_json(
+        folder / "config.json",
+        {
+            "model_type": "idefics3",
+            "architectures": ["Idefics3ForConditionalGeneration"],
+            "text_config": text_config | {"architectures": ["VLlama3ForCausalLM"]},
+            "vision_config": sizes | {"image_size": 8, "patch_size": 2},
+        },
+    )
+    edit(folder / "preprocessor_config.json", size={"longest_edge": 16}, max_image_size={"longest_edge": 8})
+    edit(folder / "processor_config.json", image_seq_len=4)
+    tokens = {"10": "<fake_token_around_image>", "11": "<global-img>"}
+    added = {id_: {"content": text, "special": True} for id_, text in tokens.items()}
+    edit(folder / "tokenizer_config.json", added_tokens_decoder=added)
+    return folder
+
+
 def save_bert(folder, *, classifier=False):
     layers = {"embeddings.LayerNorm": (32,), "pooler.dense": (32, 32)}
     for name, shape in {
@@ -141,6 +178,9 @@ def _save(folder, shapes, model_type, architecture):
         num_attention_heads=4,
         max_position_embeddings=64,
     )
+    save_file(_random(shapes), folder / "model.safetensors")
+
+
+def _random(shapes):
     random = np.random.default_rng(0)
-    weights = {name: random.uniform(-1, 1, shape).astype(np.float32) for name, shape in shapes.items()}
-    save_file(weights, folder / "model.safetensors")
+    return {name: random.uniform(-1, 1, shape).astype(np.float32) for name, shape in shapes.items()}

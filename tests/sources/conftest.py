@@ -1,6 +1,6 @@
 import pytest
 
-from tests.sources.checkpoints import save_bert, save_llama
+from tests.sources.checkpoints import save_bert, save_idefics3, save_llama
 from tests.sources.hub_stand_in import Hub
 
 
@@ -19,6 +19,11 @@ def llama(tmp_path, cache):
 @pytest.fixture
 def bert(tmp_path, cache):
     return save_bert(tmp_path / "tiny-bert")
+
+
+@pytest.fixture
+def idefics3(tmp_path, cache):
+    return save_idefics3(tmp_path / "tiny-idefics3")
 
 
 @pytest.fixture

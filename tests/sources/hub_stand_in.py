@@ -18,6 +18,8 @@ class Hub(ThreadingHTTPServer):
         self.root = root
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.downloads = []
+        self.moved = {}
+        """Branches that now point to another revision's commit."""
         self.gated = False
         self.stalls = False
         self.stalled = threading.Event()
@@ -25,7 +27,7 @@ class Hub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def folder(self, repository, revision="main"):
-        return self.root / repository / commit_of(revision)
+        return self.root / repository / commit_of(self.moved.get(revision, revision))
 
     def publish(self, repository, files, revision="main"):
         for name, content in files.items():
@@ -67,8 +69,9 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(200, body=json.dumps({"id": repository, "sha": folder.name, "siblings": files}).encode())
 
     def _serve(self, repository, revision, name):
-        body = (self.server.folder(repository, revision) / name).read_bytes()
-        headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": commit_of(revision)}
+        folder = self.server.folder(repository, revision)
+        body = (folder / name).read_bytes()
+        headers = {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": folder.name}
         if self.command == "GET":
             self.server.downloads.append(name)
         if self.command == "GET" and self.server.stalls:

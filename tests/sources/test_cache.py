@@ -12,7 +12,7 @@ import pytest
 
 from llama_actors.errors import LoadError
 from llama_actors.sources import cache as cache_module
-from llama_actors.sources import resolve
+from llama_actors.sources import resolve, resolve_projector
 from llama_actors.sources.checkpoint import CONVERSION_TYPES
 from tests.sources.checkpoints import Contents, edit, save_bert, save_llama, save_modules
 
@@ -96,6 +96,12 @@ def test_the_converter_version_is_raised_when_its_output_changes(llama, bert, tm
     outputs = (resolve(folder, quantization=kind) for folder in folders for kind in (None, *CONVERSION_TYPES))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in outputs)).hexdigest()[:16]
     assert digest == digests[cache_module.CONVERTER_VERSION], "raise CONVERTER_VERSION in sources/cache.py"
+
+
+def test_the_converter_version_is_raised_when_a_vision_models_files_change(idefics3):
+    digests = {2: "94e88ca5ea6fdc5e"}
+    digest = hashlib.sha256(resolve(idefics3).read_bytes() + resolve_projector(idefics3).read_bytes())
+    assert digest.hexdigest()[:16] == digests[cache_module.CONVERTER_VERSION]
 
 
 def test_a_checkpoint_that_changes_meanwhile_is_not_cached(llama, cache):

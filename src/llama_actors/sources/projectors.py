@@ -51,7 +51,7 @@ class _File:
     @property
     def title(self) -> Words:
         """The same from its metadata, where it is often only the name of the folder that was converted."""
-        return _words(str(self.metadata.get("general.name", "")))
+        return () if self._is_old_projector else _words(str(self.metadata.get("general.name", "")))
 
     @property
     def is_projector(self) -> bool:
@@ -63,8 +63,12 @@ class _File:
         """Of a model's embeddings, or of those that a projector makes. None if it is not known."""
         if not self.is_projector:
             return self.metadata.get(f"{self.metadata.get('general.architecture')}.embedding_length")
-        # Projectors from before `general.type` hold an unrelated number under this key.
-        return self.metadata.get("clip.vision.projection_dim") if "general.type" in self.metadata else None
+        return None if self._is_old_projector else self.metadata.get("clip.vision.projection_dim")
+
+    @property
+    def _is_old_projector(self) -> bool:
+        """Those from before `general.type` have the name and the width of their vision encoder's base."""
+        return self.is_projector and "general.type" not in self.metadata
 
     def fits(self, model: "_File") -> bool:
         is_for_audio = self.metadata.get("clip.has_audio_encoder")
@@ -112,7 +116,6 @@ def _choose(model: _File, files: list[_File], where: str, *, is_published: bool)
     others = [other for other in models if not other.is_edition_of(model)]
     projectors = [file for file in files if file.is_projector]
     fitting = [projector for projector in projectors if projector.fits(model)]
-
     if named := [projector for projector in fitting if model.is_called(projector.words)]:
         fullest = max(len(projector.words) for projector in named)
         return _best(_nearest([file for file in named if len(file.words) == fullest], model))
@@ -121,31 +124,37 @@ def _choose(model: _File, files: list[_File], where: str, *, is_published: bool)
     occupied = {other.folder for other in models} - {model.folder, *model.folder.parents}
     in_reach = [projector for projector in fitting if projector.folder not in occupied]
     candidates = _nearest([projector for projector in in_reach if not projector.words], model)
-    if is_published:
-        # A publisher ships a projector for the model beside it, even one that is named after a base model.
-        unclaimed = [file for file in in_reach if not any(other.is_called(file.words) for other in others)]
-        candidates = candidates or ([] if others else _nearest(unclaimed, model))
-        is_certain = len({projector.words for projector in candidates}) == 1
-    elif titled := [projector for projector in candidates if model.is_called(projector.title)]:
+    if titled := [projector for projector in candidates if model.is_called(projector.title)]:
         return _best(titled)
+    candidates = [file for file in candidates if not any(other.is_called(file.title) for other in others)]
+    if is_published and not candidates and not others:
+        # A publisher ships a projector for the model beside it, even one that is named after a base model.
+        candidates = _nearest(in_reach, model)
+    if not candidates:
+        return None
+
+    if is_published:
+        is_certain = len({projector.words for projector in candidates}) == 1
     else:
-        candidates = [file for file in candidates if not any(other.is_called(file.title) for other in others)]
-        rivals = [
-            other
-            for other in others
-            if any(projector.fits(other) for projector in candidates)
-            and not any(other.is_called(projector.words) for projector in projectors)
-        ]
-        # Precisions of one projector differ in nothing else. Other spellings come from other publishers.
-        spellings = {(_PRECISION.sub("", file.stem).lower(), file.title) for file in candidates}
-        is_certain = len(spellings) == 1 and not rivals
-    if candidates and not is_certain:
+        rivals = [other for other in others if not any(other.is_called(file.words) for file in projectors)]
+        is_certain = _is_plainly_for(model, candidates, rivals)
+    if not is_certain:
         names = ", ".join(projector.name for projector in candidates)
         raise LoadError(
             f"cannot tell which projector in {where}, if any, is that of {model.name} "
             f"(found {names}); pass the right one as projector="
         )
-    return _best(candidates) if candidates else None
+    return _best(candidates)
+
+
+def _is_plainly_for(model: _File, nameless: list[_File], rivals: list[_File]) -> bool:
+    """Whether these files are one projector, which nothing suggests is another model's."""
+    # The precisions of one projector differ in nothing else. Other spellings come from other publishers.
+    if len({(_PRECISION.sub("", file.stem).lower(), file.title) for file in nameless}) > 1:
+        return False
+    projector = nameless[0]
+    titles_differ = model.title and projector.title and not _within(model.title, projector.title)
+    return not titles_differ and not any(projector.fits(rival) for rival in rivals)
 
 
 def _nearest(projectors: list[_File], model: _File) -> list[_File]:
