@@ -47,7 +47,7 @@ _SIGNATURES = {
     "video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ",
     "TIFF or camera raw": rb"II[*+]\0|MM\0[*+]",
     "BMP": rb"BM....\0\0\0\0",
-    "ICO": rb"\0\0\1\0",
+    "ICO": rb"\0\0\x01\0",
     "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
     "JPEG 2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
     "Photoshop": rb"8BPS",
@@ -88,7 +88,7 @@ class Image:
         return hashlib.sha256(self.data).hexdigest()
 
 
-ImageSource: TypeAlias = Image | StrPath | bytes
+ImageSource: TypeAlias = Image | StrPath | bytes | bytearray | memoryview
 Images: TypeAlias = ImageSource | Iterable[ImageSource]
 """Paths, files' contents and `Image`s, or just one of them."""
 
@@ -121,7 +121,7 @@ def _read(name: str) -> bytes:
     if re.match(r"https?://|data:", name, re.IGNORECASE):
         raise ValueError(f"an image must be a path or a file's content as bytes, and {name[:60]!r} is a URL")
     try:
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises if "~cat.png" is no user.)
         if not stat.S_ISREG((status := path.stat()).st_mode):  # Opening a pipe or a device may never return.
             raise ValueError(f"cannot read the image {name!r}: it is not a regular file")
         _check_file_size(f"the image {name!r}", status.st_size)
@@ -225,6 +225,7 @@ def size_to_read(data: bytes) -> tuple[int, int]:
         if opened.scales_as_decoded:
             opened.picture.draft(None, (1, 1))
         opened.picture.load()
+        _opaque(opened.picture.crop((0, 0, 1, 1)))  # A damaged palette shows only when it is used.
     scale = min(1, math.sqrt(_MOST_PIXELS_READ / (width * height)), _LONGEST_SIDE_READ / max(width, height))
     return max(round(width * scale), 1), max(round(height * scale), 1)
 
