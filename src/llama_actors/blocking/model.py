@@ -1,6 +1,7 @@
 """A model, its sessions and its streams.
 
-Messages are read on the caller's thread, since a database cursor may be what yields them.
+Messages are read on the caller's thread, since a database cursor may be what yields them. So are the
+files of their images.
 """
 
 import inspect
@@ -18,6 +19,7 @@ from llama_actors.chat.tools import AnyTool
 from llama_actors.errors import ContextOverflow
 from llama_actors.feeds import OnError, check_many
 from llama_actors.generation.options import RequestOptions
+from llama_actors.images import Images
 from llama_actors.messages import Conversation, Message, ToolCall, as_messages, request_messages
 from llama_actors.model.map import PROMPTS_AHEAD_PER_SLOT, MapResult
 from llama_actors.model.model import ModelInfo
@@ -151,14 +153,28 @@ class Session:
         return self._loop.call(lambda: self._handle.pending_calls)
 
     def send(
-        self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
+        self,
+        message: Conversation,
+        *,
+        images: Images | None = None,
+        type: type[Value] | None = None,
+        **options: Unpack[TurnOptions],
     ) -> Reply[Value]:
         """See `llama_actors.Session.send`."""
-        return self._loop.wait(partial(self._handle.send, request_messages(message), type=type, **options))
+        return self._loop.wait(
+            partial(self._handle.send, request_messages(message, images), type=type, **options)
+        )
 
-    def stream(self, message: Conversation, *, type: Any = None, **options: Unpack[TurnOptions]) -> Stream:
+    def stream(
+        self,
+        message: Conversation,
+        *,
+        images: Images | None = None,
+        type: Any = None,
+        **options: Unpack[TurnOptions],
+    ) -> Stream:
         """See `llama_actors.Session.stream`."""
-        stream = self._loop.call(self._handle.stream, request_messages(message), type=type, **options)
+        stream = self._loop.call(self._handle.stream, request_messages(message, images), type=type, **options)
         return Stream(stream, self._model)
 
     def start(
@@ -166,11 +182,12 @@ class Session:
         message: Conversation,
         *,
         id: str | None = None,
+        images: Images | None = None,
         type: type[Value] | None = None,
         **options: Unpack[TurnOptions],
     ) -> Turn[Value]:
         """See `llama_actors.Session.start`."""
-        start = partial(self._handle.start, request_messages(message), id=id, type=type, **options)
+        start = partial(self._handle.start, request_messages(message, images), id=id, type=type, **options)
         return Turn(self._loop.wait(start), self._model)
 
     def turn(
@@ -184,10 +201,17 @@ class Session:
     regenerate = awaiting(llama_actors.Session.regenerate)
 
     def edit(
-        self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
+        self,
+        message: Conversation,
+        *,
+        images: Images | None = None,
+        type: type[Value] | None = None,
+        **options: Unpack[TurnOptions],
     ) -> Reply[Value]:
         """See `llama_actors.Session.edit`."""
-        return self._loop.wait(partial(self._handle.edit, request_messages(message), type=type, **options))
+        return self._loop.wait(
+            partial(self._handle.edit, request_messages(message, images), type=type, **options)
+        )
 
     def append(self, messages: Conversation) -> None:
         """See `llama_actors.Session.append`."""
@@ -245,14 +269,28 @@ class Model(Lifetime[llama_actors.Model]):
         return self._handle.info
 
     def generate(
-        self, prompt: Conversation, *, type: type[Value] | None = None, **options: Unpack[RequestOptions]
+        self,
+        prompt: Conversation,
+        *,
+        images: Images | None = None,
+        type: type[Value] | None = None,
+        **options: Unpack[RequestOptions],
     ) -> Reply[Value]:
         """See `llama_actors.Model.generate`."""
-        return self._loop.wait(partial(self._handle.generate, request_messages(prompt), type=type, **options))
+        return self._loop.wait(
+            partial(self._handle.generate, request_messages(prompt, images), type=type, **options)
+        )
 
-    def stream(self, prompt: Conversation, *, type: Any = None, **options: Unpack[RequestOptions]) -> Stream:
+    def stream(
+        self,
+        prompt: Conversation,
+        *,
+        images: Images | None = None,
+        type: Any = None,
+        **options: Unpack[RequestOptions],
+    ) -> Stream:
         """See `llama_actors.Model.stream`."""
-        stream = self._loop.call(self._handle.stream, request_messages(prompt), type=type, **options)
+        stream = self._loop.call(self._handle.stream, request_messages(prompt, images), type=type, **options)
         return Stream(stream, self)
 
     def map(
@@ -288,9 +326,13 @@ class Model(Lifetime[llama_actors.Model]):
     detokenize = awaiting(llama_actors.Model.detokenize)
     token_bytes = calling(llama_actors.Model.token_bytes)
 
-    def count_tokens(self, prompt: Conversation, **options: Unpack[RequestOptions]) -> int:
+    def count_tokens(
+        self, prompt: Conversation, *, images: Images | None = None, **options: Unpack[RequestOptions]
+    ) -> int:
         """See `llama_actors.Model.count_tokens`."""
-        return self._loop.wait(partial(self._handle.count_tokens, request_messages(prompt), **options))
+        return self._loop.wait(
+            partial(self._handle.count_tokens, request_messages(prompt, images), **options)
+        )
 
     def session(self, name: str, **options: Unpack[SessionOptions]) -> Session:
         """See `llama_actors.Model.session`."""

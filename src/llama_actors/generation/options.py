@@ -92,6 +92,11 @@ class Options(msgspec.Struct, frozen=True):
 
 def parse_options(given: Mapping[str, Any], defaults: Sampling, vocabulary_size: int) -> Options:
     """Check a request's options, and copy whatever the caller might change afterwards."""
+    if given.get("images") is not None:
+        raise ValueError(
+            "images go with one message, so this call takes none; give them to generate() or send(), or put "
+            "them in a Message"
+        )
     _check_length("stop", given.get("stop"), _MOST_STOPS)
     _check_length("logit_bias", given.get("logit_bias"), vocabulary_size)
     check_size(given.get("template_variables"))

@@ -20,6 +20,7 @@ from llama_actors.generation.options import RANDOM_SEED, Options, RequestOptions
 from llama_actors.generation.request import Handler, Request, Stream
 from llama_actors.generation.timing import Histogram
 from llama_actors.hosting.replicas import ReplicaStats
+from llama_actors.images import Images
 from llama_actors.messages import Conversation, Message, request_messages
 from llama_actors.model.map import MapStream
 from llama_actors.replies import Reply, Value
@@ -115,12 +116,19 @@ class Model:
         self._status = status
 
     async def generate(
-        self, prompt: Conversation, *, type: type[Value] | None = None, **options: Unpack[RequestOptions]
+        self,
+        prompt: Conversation,
+        *,
+        images: Images | None = None,
+        type: type[Value] | None = None,
+        **options: Unpack[RequestOptions],
     ) -> Reply[Value]:
         """Answer a chat, through the model's chat template.
 
         Args:
             prompt: One user message as a string, or a list of `Message`s and OpenAI-style dicts.
+            images: Paths or contents of JPEG, PNG, WebP or GIF files, for a model that reads images. They go
+                before the text of the user's last message.
             type: A class that the answer must be JSON for. `reply.value` is then an instance of it.
             **options: Sampling, limits, constraints and tools. See `RequestOptions`.
 
@@ -135,11 +143,18 @@ class Model:
             reply = await model.generate("Why is the sky blue?", max_tokens=60)
             print(reply.text)
         """
-        return await self._responder.requests.run(self._chat(prompt, {**options, "type": type}))
+        return await self._responder.requests.run(self._chat(prompt, images, {**options, "type": type}))
 
-    def stream(self, prompt: Conversation, *, type: Any = None, **options: Unpack[RequestOptions]) -> Stream:
+    def stream(
+        self,
+        prompt: Conversation,
+        *,
+        images: Images | None = None,
+        type: Any = None,
+        **options: Unpack[RequestOptions],
+    ) -> Stream:
         """`generate`, as a `Stream` of events. Entering it starts the request, and raises any refusal."""
-        return self._stream(self._chat(prompt, {**options, "type": type}))
+        return self._stream(self._chat(prompt, images, {**options, "type": type}))
 
     def map(
         self,
@@ -186,8 +201,8 @@ class Model:
     ) -> Reply[Value]:
         """Continue plain text, or token ids exactly as they are given.
 
-        It is like `generate`, but no template is applied, so it takes no tools and no `thinking`. Only with
-        `special` does text such as `<|im_end|>` become that control token.
+        It is like `generate`, but no template is applied, so it takes no images, tools or `thinking`. Only
+        with `special` does text such as `<|im_end|>` become that control token.
         """
         return await self._responder.requests.run(self._raw(prompt, special, {**options, "type": type}))
 
@@ -221,8 +236,10 @@ class Model:
         [checked] = checked_tokens("token", [token], self.info.vocabulary_size)
         return self._responder.prompts.tokenizer.piece(checked)
 
-    async def count_tokens(self, prompt: Conversation, **options: Unpack[RequestOptions]) -> int:
-        """Return the `prompt_tokens` that `generate` would have, with the template and any tools.
+    async def count_tokens(
+        self, prompt: Conversation, *, images: Images | None = None, **options: Unpack[RequestOptions]
+    ) -> int:
+        """Return the `prompt_tokens` that `generate` would have, with the template, any tools and any images.
 
         Raises:
             ContextOverflow: Only if the prompt is so far past the context's size that counting is given up.
@@ -230,7 +247,7 @@ class Model:
         """
         self._responder.router.check_usable()
         prompts, shaping = self._responder.prompts, self._responder.parse(options).shaping
-        made = await prompts.chat(request_messages(prompt), shaping)
+        made = await prompts.chat(request_messages(prompt, images), shaping)
         await prompts.expect(made, shaping)
         return len(made.tokens)
 
@@ -241,7 +258,8 @@ class Model:
         refusal changes nothing.
 
         Raises:
-            ValueError: It has another history than `messages`, or is open with other `dedicated` options.
+            ValueError: It has another history than `messages`, or is open with other `dedicated` options. Or
+                an image in `messages` cannot be read.
             Overloaded: `max_dedicated_sessions` are open already.
             StoreError: The store cannot be read or written.
 
@@ -293,7 +311,8 @@ class Model:
         """Make a new session from the JSON of `Session.export`, or from a JSON list of messages.
 
         Raises:
-            ValueError: The JSON is not such a document, or its name is missing or taken. Give a `name`.
+            ValueError: The JSON is not such a document, or has an image that cannot be read. Or its name is
+                missing or taken, so give a `name`.
         """
         own_name, transcript = await in_thread(lambda: import_json(exported))
         if (name := own_name if name is None else name) is None:
@@ -347,8 +366,8 @@ class Model:
         self._responder.check_open()
         return self._responder.parse(given)
 
-    def _chat(self, prompt: Conversation, given: Mapping[str, Any]) -> Handler[Reply]:
-        return self._chat_handler(request_messages(prompt), self._parse(given))
+    def _chat(self, prompt: Conversation, images: Images | None, given: Mapping[str, Any]) -> Handler[Reply]:
+        return self._chat_handler(request_messages(prompt, images), self._parse(given))
 
     def _chat_handler(self, messages: list[Message], options: Options) -> Handler[Reply]:
         def make_prompt(added: list[Message], shaping: Shaping) -> Awaitable[Prompt]:

@@ -23,7 +23,7 @@ from llama_actors.engine.protocol import SHARED, ContextSettings
 from llama_actors.errors import (
     ActorCrashed,
     ActorStopped,
-    ContextOverflow,
+    LlamaError,
     SessionConflict,
     StoreError,
     afresh,
@@ -337,7 +337,7 @@ class OpenSession:
     async def _forget_erased(self, first_turn: int) -> None:
         """The caches may keep only what the next prompt would begin with, whatever the user says."""
         keep = []
-        with suppress(ValueError, ContextOverflow):
+        with suppress(ValueError, LlamaError):  # It may be too long, or its images may have no projector.
             messages = [*self.transcript.messages(first_turn), Message("user")]
             keep = (await self.home.responder.prompts.chat(messages, self.shaping)).tokens
         await self.home.forget(self.transcript.id, keep, self.engine)

@@ -91,7 +91,25 @@ def decode(text: str, kind: Any) -> Any:
     try:
         return msgspec.convert(json.loads(text), kind)
     except ValueError as error:
-        raise StoreError(f"a started turn's journal is damaged: {error}") from None
+        raise _damaged(error) from None
+
+
+def encode_request(asked: Asked) -> str:
+    """Its images are stored apart."""
+    texts = [replace(message, images=()) if message.images else message for message in asked.messages]
+    return encode(msgspec.structs.replace(asked, messages=texts))
+
+
+def _decode_request(found: Found) -> Asked:
+    asked: Asked = decode(found.request, Asked)
+    try:
+        return msgspec.structs.replace(asked, messages=found.attachments.put_in(asked.messages))
+    except ValueError as error:
+        raise _damaged(error) from None
+
+
+def _damaged(error: ValueError) -> StoreError:
+    return StoreError(f"a started turn's journal is damaged: {error}")
 
 
 class Journal:
@@ -167,7 +185,7 @@ class Journals:
         assert found.state
         journal = self._open.get(found.key)
         if not journal or journal.is_over:
-            journal = self._open[found.key] = Journal(found.key, turn, decode(found.request, Asked))
+            journal = self._open[found.key] = Journal(found.key, turn, _decode_request(found))
             self._has_opened.notify()
         journal.catch_up(found.state)
         return journal

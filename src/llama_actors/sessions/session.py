@@ -17,6 +17,7 @@ from llama_actors.chat.tools import AnyTool
 from llama_actors.engine.protocol import ContextSettings
 from llama_actors.errors import ActorStopped, Overloaded
 from llama_actors.generation.request import Stream
+from llama_actors.images import Images
 from llama_actors.llama.weights import pin_files
 from llama_actors.messages import Conversation, Message, ToolCall, request_messages
 from llama_actors.replies import Reply, Value
@@ -29,6 +30,7 @@ from llama_actors.sessions.transcript import (
     Change,
     Transcript,
     TurnInfo,
+    check_readable,
     checked_turn_id,
     export_json,
     new_turn_id,
@@ -78,13 +80,18 @@ class Session:
         return deepcopy(self._session.transcript.pending_calls)
 
     async def send(
-        self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
+        self,
+        message: Conversation,
+        *,
+        images: Images | None = None,
+        type: type[Value] | None = None,
+        **options: Unpack[TurnOptions],
     ) -> Reply[Value]:
         """Take a turn. It is in the store, with its tool rounds, before this returns, or not at all.
 
         Args:
             message: What the user says, or any messages, such as the results of the last turn's calls.
-            type: As for `Model.generate`.
+            images: As for `Model.generate`, and so is `type`. They are stored with the turn.
             **options: Those of `Model.generate`; `context`, which is text for the model to read before the
                 message, and is not stored; and `on_cancel="keep"`, to store a cancelled turn as far as read.
 
@@ -95,11 +102,18 @@ class Session:
         Example:
             reply = await chat.send("When do you close?", context="The office closes at six.")
         """
-        return await self._take(self._new_turn(_some_messages(message), {**options, "type": type}))
+        return await self._take(self._new_turn(_some_messages(message, images), {**options, "type": type}))
 
-    def stream(self, message: Conversation, *, type: Any = None, **options: Unpack[TurnOptions]) -> Stream:
+    def stream(
+        self,
+        message: Conversation,
+        *,
+        images: Images | None = None,
+        type: Any = None,
+        **options: Unpack[TurnOptions],
+    ) -> Stream:
         """`send`, as a `Stream` of events. The turn is in the store before `Done` is delivered."""
-        turn = self._new_turn(_some_messages(message), {**options, "type": type})
+        turn = self._new_turn(_some_messages(message, images), {**options, "type": type})
         return Stream(partial(begin_turn, self._session, turn), enters_when_accepted=False)
 
     async def start(
@@ -107,13 +121,14 @@ class Session:
         message: Conversation,
         *,
         id: str | None = None,
+        images: Images | None = None,
         type: type[Value] | None = None,
         **options: Unpack[TurnOptions],
     ) -> Turn[Value]:
         """Begin a turn that outlives its reader and its worker. It is in the store when this returns.
 
         Args:
-            message: As for `send`, and so are `type` and the options.
+            message: As for `send`, and so are `images`, `type` and the options.
             id: Makes the call safe to repeat, on any worker. It then gives the same turn, with the options of
                 the first call, and carries it on if its worker has gone.
 
@@ -127,7 +142,7 @@ class Session:
         """
         identifier = new_turn_id() if id is None else checked_turn_id(id)
         return await started.start(
-            self._session, identifier, _some_messages(message), {**options, "type": type}
+            self._session, identifier, _some_messages(message, images), {**options, "type": type}
         )
 
     async def turn(
@@ -186,17 +201,23 @@ class Session:
         return await self._take(replace(self._new_turn([], {**options, "type": type}), answers_again=True))
 
     async def edit(
-        self, message: Conversation, *, type: type[Value] | None = None, **options: Unpack[TurnOptions]
+        self,
+        message: Conversation,
+        *,
+        images: Images | None = None,
+        type: type[Value] | None = None,
+        **options: Unpack[TurnOptions],
     ) -> Reply[Value]:
-        """`regenerate`, with this in place of the user's last message."""
-        turn = self._new_turn(_some_messages(message), {**options, "type": type})
+        """`regenerate`, with this in place of the user's last message and its images."""
+        turn = self._new_turn(_some_messages(message, images), {**options, "type": type})
         return await self._take(replace(turn, answers_again=True))
 
     async def append(self, messages: Conversation) -> None:
         """Add messages to the history as one turn, and generate nothing.
 
         Raises:
-            ValueError: Calls are pending, and this would leave them unanswered for good.
+            ValueError: Calls are pending, and this would leave them unanswered for good. Or an image cannot
+                be read.
         """
         session, added = self._session, _some_messages(messages)
 
@@ -205,6 +226,7 @@ class Session:
             roles = [message.role for message in added[: len(transcript.pending_calls)]]
             if set(roles) - {"tool"}:
                 raise ValueError("there are pending calls; resume them first, or append their results")
+            await check_readable(added)
             turn = TurnInfo(tuple(added))
             await session.revise(Change(transcript.system, len(transcript.turns), [turn], transcript.window))
 
@@ -270,8 +292,8 @@ class Session:
         return reply
 
 
-def _some_messages(conversation: Conversation) -> list[Message]:
-    if not (messages := request_messages(conversation)):
+def _some_messages(conversation: Conversation, images: Images | None = None) -> list[Message]:
+    if not (messages := request_messages(conversation, images)):
         raise ValueError("a turn needs at least one message")
     return messages
 
@@ -302,9 +324,13 @@ class Sessions:
                     f"session {name!r} exists with another history; leave messages out, or use a new name"
                 )
 
+        async def create() -> Transcript | None:
+            await check_readable(seed.messages())
+            return await store.create(name, seed)
+
         async def load() -> Transcript:
             # Another process may create the session between the two calls, or delete it.
-            while not (transcript := await store.load(name) or await store.create(name, seed)):
+            while not (transcript := await store.load(name) or await create()):
                 pass
             check_history(transcript)
             return transcript

@@ -29,7 +29,7 @@ from llama_actors.log import Logger
 from llama_actors.messages import Message, ToolCall, check_size, unanswered_calls
 from llama_actors.replies import Done, Event, Reply, Value
 from llama_actors.sessions.actor import OpenSession
-from llama_actors.sessions.journal import Asked, Ended, Failure, Journal, encode
+from llama_actors.sessions.journal import Asked, Ended, Failure, Journal, encode, encode_request
 from llama_actors.sessions.ledger import StoredLedger, earlier_result
 from llama_actors.sessions.store import journals, leases
 from llama_actors.sessions.store.database import Transaction
@@ -264,7 +264,9 @@ async def _find(
     """Given what was `asked`, a turn that is unknown is stored, with any records that it begins with."""
     home = session.home
     new = (
-        journals.New(encode(asked), encode(records) if records else None, home.journals.terms)
+        journals.New(
+            encode_request(asked), asked.messages, encode(records) if records else None, home.journals.terms
+        )
         if asked
         else None
     )

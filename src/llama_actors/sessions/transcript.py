@@ -9,13 +9,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
+from llama_actors.actors.tasks import in_thread, stop_if_abandoned
 from llama_actors.chat.prompts import Prompt
 from llama_actors.errors import ContextOverflow
+from llama_actors.images import size_to_read
 from llama_actors.messages import (
     MOST_CHARACTERS,
     Conversation,
@@ -163,6 +166,25 @@ def _split(messages: Sequence[Message], boundaries: Sequence[int]) -> list[TurnI
     return [TurnInfo(tuple(messages[start:end])) for start, end in pairwise(boundaries)]
 
 
+async def check_readable(messages: Sequence[Message]) -> None:
+    """An image that cannot be read must not enter a history, where it would fail every later turn."""
+    if any(message.images for message in messages):
+        await in_thread(partial(_check_readable, messages))
+
+
+def _check_readable(messages: Sequence[Message]) -> None:
+    checked: set[str] = set()
+    for number, message in enumerate(messages):
+        for image in message.images:
+            stop_if_abandoned()
+            if image.digest not in checked:
+                try:
+                    size_to_read(image.data)
+                except ValueError as error:
+                    raise ValueError(f"message {number}: {error}") from None
+                checked.add(image.digest)
+
+
 def checked_turn_id(given: object) -> str:
     if not 1 <= len(text := checked_text("a turn's id", given)) <= LONGEST_TURN_ID or not text.isprintable():
         raise ValueError(f"a turn's id must have 1 to {LONGEST_TURN_ID} printable characters")
@@ -229,6 +251,7 @@ def import_json(exported: str | bytes) -> tuple[str | None, Transcript]:
         )
     messages, boundaries = as_messages(export.messages), export.turn_boundaries
     metadata = encoded_metadata(export.metadata)
+    _check_readable(messages)
     if boundaries[-1:] != [len(messages)]:  # There are none, or messages were added or removed since.
         return export.name, replace(Transcript.of(messages), metadata=metadata)
     opening = Transcript.of(messages[: boundaries[0]])

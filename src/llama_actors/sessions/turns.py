@@ -30,6 +30,7 @@ from llama_actors.sessions.transcript import (
     Transcript,
     TurnInfo,
     Window,
+    check_readable,
     chosen_window,
     new_turn_id,
     trimmed_window,
@@ -169,6 +170,7 @@ class Draft:
         async def consult(messages: list[Message], error: ContextOverflow) -> Conversation:
             if not callable(policy):
                 raise error
+            await check_readable(new)  # They are stored even if the policy leaves them out of the prompt.
             with request.out_of_queue():
                 chosen = policy(messages, error)
                 return await chosen if inspect.isawaitable(chosen) else chosen

@@ -14,10 +14,11 @@ import msgspec
 from anyio import to_thread
 
 from llama_actors.errors import StoreError
-from llama_actors.messages import as_dict, as_messages
-from llama_actors.sessions.store import journals, leases
+from llama_actors.messages import as_messages, as_text_dict
+from llama_actors.sessions.store import images, journals, leases
 from llama_actors.sessions.store.address import Address, PostgresUrl
 from llama_actors.sessions.store.database import Database, Row, Transaction
+from llama_actors.sessions.store.images import Attachments
 from llama_actors.sessions.store.leases import Lease
 from llama_actors.sessions.store.sqlite import Sqlite
 from llama_actors.sessions.transcript import LONGEST_NAME, Change, Transcript, TurnInfo, Update
@@ -27,7 +28,7 @@ _MOST_SORTED = 256
 """Up to so many sessions with a prefix are found by name and sorted. More are picked from the newest."""
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_TURN_COLUMNS = "id, created, finish_reason, messages"
+_TURN_COLUMNS = "id, created, finish_reason, messages, images"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -139,6 +140,7 @@ class Store:
     ) -> Update:
         """Store a change, with whatever `also` writes, and release the lease."""
         dropped = [turn.id for turn in transcript.turns[change.keep :]]
+        loses_images = any(each.images for turn in transcript.turns[change.keep :] for each in turn.messages)
         erases = bool(dropped) or change.system != transcript.system
         revision = transcript.revision + 1
 
@@ -153,6 +155,8 @@ class Store:
                 journals.erase(transaction, lease.session, dropped)
             added = [replace(turn, created=_time_of(row[0])) for turn in change.add]
             _insert(transaction, lease.session, change.keep, added)
+            if loses_images:  # After the insert, since a turn that is answered again keeps its images.
+                images.free(transaction, images.end_uses(transaction, lease.session, dropped))
             transaction.run(
                 "UPDATE sessions SET revision = ?, erased_revision = coalesce(?, erased_revision), "
                 "updated = ?, turns = ?, system = ?, first_turn = ?, context_size = ? WHERE id = ?",
@@ -185,6 +189,8 @@ class Store:
                 return None
             transaction.run("DELETE FROM leases WHERE session = ?", row[0])  # First, as all writers lock.
             transaction.run("DELETE FROM sessions WHERE id = ?", row[0])
+            # Last, since a turn that was being started meanwhile may have added uses.
+            images.free(transaction, images.end_uses(transaction, row[0]))
             return str(row[0])
 
         return await self.database.run(write, "erase")
@@ -200,8 +206,9 @@ class Store:
             if found := journals.find(transaction, session, turn):
                 return found
             query = f"SELECT {_TURN_COLUMNS} FROM turns WHERE session = ? AND id = ?"
-            if row := transaction.row(query, session, turn):
-                return _turn_of(row)
+            # A write sees what others commit meanwhile, so it keeps the turn until it has its images.
+            if row := transaction.row(f"{query} {{keep}}" if new else query, session, turn):
+                return _turn_of(transaction, row, {})
             return journals.create(transaction, session, turn, new) if new else None
 
         return await self.database.run(work, "write" if new else "read")
@@ -221,8 +228,9 @@ class Store:
         query = "SELECT system, first_turn, context_size FROM sessions WHERE id = ?"
         [(system, first_turn, context_size)] = transaction.rows(query, session)
         query = f"SELECT {_TURN_COLUMNS} FROM turns WHERE session = ? AND position >= ? ORDER BY position"
+        files: dict[str, bytes] = {}
         try:
-            turns = list(map(_turn_of, transaction.rows(query, session, keep)))
+            turns = [_turn_of(transaction, row, files) for row in transaction.rows(query, session, keep)]
         except (ValueError, TypeError) as error:
             raise StoreError(
                 f"session {name!r} in the store {self.database.name} is damaged: {error}"
@@ -256,22 +264,25 @@ def _postgres(url: PostgresUrl, lease_seconds: float) -> Database:
 
 def _insert(transaction: Transaction, session: str, position: int, turns: Sequence[TurnInfo]) -> None:
     def row_of(position: int, turn: TurnInfo) -> Row:
-        messages = msgspec.json.encode([as_dict(message) for message in turn.messages]).decode()
+        messages = msgspec.json.encode([as_text_dict(message) for message in turn.messages]).decode()
         created = (turn.created - _EPOCH) // _MICROSECOND
-        return session, position, turn.id, created, turn.finish_reason, messages
+        places = attached[turn.id].column if turn.id in attached else None
+        return session, position, turn.id, created, turn.finish_reason, messages, places
 
+    attached = {
+        turn.id: Attachments.of(turn.messages) for turn in turns if any(each.images for each in turn.messages)
+    }
+    images.use(transaction, session, attached)
     rows = (row_of(*numbered) for numbered in enumerate(turns, position))
     transaction.insert(f"turns (session, position, {_TURN_COLUMNS})", rows)
 
 
-def _turn_of(row: Row) -> TurnInfo:
-    identifier, created, finish_reason, messages = row
-    return TurnInfo(
-        tuple(as_messages(msgspec.json.decode(messages))),
-        id=identifier,
-        created=_time_of(created),
-        finish_reason=finish_reason,
-    )
+def _turn_of(transaction: Transaction, row: Row, files: dict[str, bytes]) -> TurnInfo:
+    identifier, created, finish_reason, texts, places = row
+    messages = as_messages(msgspec.json.decode(texts))
+    if places:
+        messages = Attachments.read(transaction, places, files).put_in(messages)
+    return TurnInfo(tuple(messages), id=identifier, created=_time_of(created), finish_reason=finish_reason)
 
 
 def _info_of(row: Row) -> SessionInfo:

@@ -48,6 +48,7 @@ SCHEMA = (
         created BIGINT NOT NULL,
         finish_reason TEXT,
         messages TEXT NOT NULL,                     -- A JSON array of OpenAI-style messages.
+        images TEXT,                                -- A JSON array of any images' places and digests.
         PRIMARY KEY (session, position),
         UNIQUE (session, id)
     )""",
@@ -69,6 +70,7 @@ SCHEMA = (
         cancelled INTEGER NOT NULL DEFAULT 0,
         ended INTEGER NOT NULL DEFAULT 0,
         request TEXT,                               -- NULL once the turn has been erased.
+        images TEXT,                                -- Those of the request, as in turns.
         UNIQUE (session, turn)
     )""",
     "CREATE INDEX journals_by_expiry ON journals (expires)",
@@ -86,6 +88,14 @@ SCHEMA = (
         result TEXT,                                -- NULL if it began, and its outcome is unknown.
         PRIMARY KEY (session, owner, call)
     )""",
+    "CREATE TABLE images (digest {text} PRIMARY KEY, data {bytes} NOT NULL)",
+    """CREATE TABLE image_uses (
+        session {text} NOT NULL,                    -- No cascade, which would not say what to free.
+        turn {text} NOT NULL,                       -- The id of a turn, of a journal's turn, or of both.
+        digest {text} NOT NULL REFERENCES images (digest),
+        PRIMARY KEY (session, turn, digest)
+    )""",
+    "CREATE INDEX image_uses_by_digest ON image_uses (digest)",
     # The server's, for OpenAI's Responses API.
     """CREATE TABLE responses (
         id {text} PRIMARY KEY,

@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from llama_actors.sessions.store import leases
-from llama_actors.sessions.store.database import Transaction
+from llama_actors.messages import Message
+from llama_actors.sessions.store import images, leases
+from llama_actors.sessions.store.database import Row, Transaction
+from llama_actors.sessions.store.images import Attachments
 from llama_actors.sessions.store.leases import Lease
 
 _PRUNED_AT_ONCE = 200
@@ -30,6 +32,8 @@ class Terms(NamedTuple):
 
 class New(NamedTuple):
     request: str
+    messages: Sequence[Message]
+    """Those of the request, for their images."""
     records: str | None
     """Any that it begins with."""
     terms: Terms
@@ -48,24 +52,33 @@ class Found(NamedTuple):
     request: str
     state: State | None
     """`None` if the turn has been erased."""
+    attachments: Attachments
 
 
 def find(transaction: Transaction, session: str, turn: str) -> Found | None:
-    row = transaction.row("SELECT key, request FROM journals WHERE session = ? AND turn = ?", session, turn)
-    return Found(row[0], row[1], read(transaction, {row[0]: 0}).get(row[0])) if row else None
+    query = "SELECT key, request, images FROM journals WHERE session = ? AND turn = ?"
+    if not (row := transaction.row(query, session, turn)):
+        return None
+    key, request, places = row
+    # The files come first. If they have just been freed, the state then shows that the turn is erased.
+    attachments = Attachments.read(transaction, places, {}) if places else Attachments()
+    return Found(key, request, read(transaction, {key: 0}).get(key), attachments)
 
 
 def create(transaction: Transaction, session: str, turn: str, new: New) -> Found | None:
     """Its creator is to attend it, unless another worker has just created it."""
     statement = (
-        "INSERT INTO journals (key, session, turn, request, begun, created, attended_until, expires) "
-        "VALUES (?, ?, ?, ?, ?, {now}, {now} + ?, {now} + ?) ON CONFLICT DO NOTHING"
+        "INSERT INTO journals (key, session, turn, request, images, begun, created, attended_until, expires) "
+        "VALUES (?, ?, ?, ?, ?, ?, {now}, {now} + ?, {now} + ?) ON CONFLICT DO NOTHING"
     )
     key, batches = secrets.token_hex(16), [Batch(0, new.records)] if new.records else []
-    if not transaction.run(statement, key, session, turn, new.request, len(batches), *new.terms):
+    attachments = Attachments.of(new.messages)
+    values = key, session, turn, new.request, attachments.column, len(batches)
+    if not transaction.run(statement, *values, *new.terms):
         return find(transaction, session, turn)
+    images.use(transaction, session, {turn: attachments})
     transaction.insert("records (journal, position, batch)", [(key, *batch) for batch in batches])
-    return Found(key, new.request, State(is_cancelled=False, is_attended=False, batches=batches))
+    return Found(key, new.request, State(is_cancelled=False, is_attended=False, batches=batches), attachments)
 
 
 def unfinished(transaction: Transaction, session: str) -> list[str]:
@@ -129,20 +142,25 @@ def erase(transaction: Transaction, session: str, turns: list[str]) -> None:
     transaction.run(
         f"DELETE FROM records WHERE journal IN (SELECT key FROM journals WHERE {theirs})", session, turns
     )
-    transaction.run(f"UPDATE journals SET request = NULL WHERE {theirs}", session, turns)
+    transaction.run(f"UPDATE journals SET request = NULL, images = NULL WHERE {theirs}", session, turns)
     forget_tool_runs(transaction, session, turns)
 
 
-def expired(transaction: Transaction) -> list[tuple[str, str]]:
-    """Some of them, with their sessions."""
-    query = f"SELECT key, session FROM journals WHERE {_IS_EXPIRED} LIMIT ?"
-    return [(key, session) for key, session in transaction.rows(query, _PRUNED_AT_ONCE)]
+def expired(transaction: Transaction) -> list[Row]:
+    """The keys of some of them, with their sessions, their turns and whether they have images."""
+    query = f"SELECT key, session, turn, images IS NOT NULL FROM journals WHERE {_IS_EXPIRED} LIMIT ?"
+    return transaction.rows(query, _PRUNED_AT_ONCE)
 
 
 def prune(transaction: Transaction) -> None:
-    for key, session in expired(transaction):
+    in_history = "SELECT 1 FROM turns WHERE session = ? AND id = ?"
+    digests = []
+    for key, session, turn, has_images in expired(transaction):
         if transaction.run(f"DELETE FROM journals WHERE key = ? AND {_IS_EXPIRED}", key):
             forget_tool_runs(transaction, session, [key])
+            if has_images and not transaction.row(in_history, session, turn):
+                digests += images.end_uses(transaction, session, [turn])
+    images.free(transaction, digests)
 
 
 def tool_run(transaction: Transaction, session: str, owner: str, call: str) -> tuple[bool, str | None]:

@@ -59,6 +59,7 @@ class _Transaction(Transaction):
         "among": "= ANY(?)",
         "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
         "text": 'TEXT COLLATE "C"',
+        "bytes": "BYTEA",
     }
 
     def __init__(self, connection: psycopg.Connection) -> None:

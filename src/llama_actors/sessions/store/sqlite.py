@@ -72,6 +72,7 @@ class _Transaction(Transaction):
         "among": "IN (SELECT value FROM json_each(?))",
         "serial": "INTEGER PRIMARY KEY",
         "text": "TEXT",
+        "bytes": "BLOB",
     }
 
     def __init__(self, connection: sqlite3.Connection) -> None:
