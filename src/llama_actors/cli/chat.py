@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,10 +11,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from llama_actors import Done, LlamaError, Message, ModelOptions, Reasoning, Reply, Text, blocking
+from llama_actors import Done, Image, LlamaError, Message, ModelOptions, Reasoning, Reply, Text, blocking
 from llama_actors.cli import options
 from llama_actors.cli.sessions import write_messages
 from llama_actors.cli.terminal import aside, complain, progress_bars, utf8_input, write
+from llama_actors.images import as_images, check_images, size_to_read
 from llama_actors.messages import MOST_CHARACTERS
 from llama_actors.replies import Event
 from llama_actors.sessions.options import TurnOptions, checked_name
@@ -49,6 +51,7 @@ def run(
     model: options.Source,
     prompt: Annotated[str, Argument(help="The message to answer. Piped input is added after it.")] = "",
     system: options.System = None,
+    image: options.ImagePaths = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = None,
     seed: options.Seed = None,
@@ -57,6 +60,7 @@ def run(
     json_schema: Annotated[Path | None, Option(help="A file with a schema for the reply.")] = None,
     regex: Annotated[str | None, Option(help="A pattern for the whole reply.")] = None,
     choice: Annotated[list[str] | None, Option(help="One allowed reply. Repeat it for each.")] = None,
+    projector: options.Projector = None,
     context_size: options.ContextSize = None,
     threads: options.Threads = None,
     gpu_layers: options.GpuLayers = None,
@@ -65,14 +69,27 @@ def run(
 ) -> None:
     """Stream the reply to one prompt, which can come from standard input."""
     schema = _read_schema(json_schema) if json_schema else None
-    messages = [*([Message("system", system)] if system else []), Message("user", _message(prompt))]
+    images = _with_files([], image or [])
+    question = Message("user", _message(prompt, may_be_empty=bool(images)), images=images)
+    messages = [*([Message("system", system)] if system else []), question]
     request = options.flags_among(context, TurnOptions) | {"json_schema": schema, "choices": choice}
     with _open_for_one(model, context) as opened, opened.stream(messages, **request) as stream:
         if _show(stream).finish_reason == "length" and max_tokens is None:
             aside("llama-actors: the reply filled the context and was cut; raise --context-size")
 
 
-def _message(prompt: str) -> str:
+def _with_files(images: list[Image], paths: Iterable[Path]) -> list[Image]:
+    """A bad file is refused by its name, and before a model is loaded for it."""
+    for path in paths:
+        check_images(images := [*images, *as_images(path)])
+        try:
+            size_to_read(images[-1].data)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+    return images
+
+
+def _message(prompt: str, *, may_be_empty: bool) -> str:
     piped = ""
     if sys.stdin and (prompt == "-" or not sys.stdin.isatty()):
         with utf8_input() as file:
@@ -80,7 +97,7 @@ def _message(prompt: str) -> str:
         if len(piped) > MOST_CHARACTERS:
             raise ValueError(f"standard input is longer than the limit of {MOST_CHARACTERS:,} characters")
     parts = [part for part in ("" if prompt == "-" else prompt, piped.rstrip("\n")) if part.strip()]
-    if not parts:
+    if not (parts or may_be_empty):
         raise ValueError("there is no prompt; give one as an argument, or pipe it in")
     return "\n\n".join(parts)
 
@@ -96,10 +113,11 @@ def _read_schema(path: Path) -> dict[str, Any]:
 
 
 _HELP = """\
-/undo     Erase the last turn
-/clear    Erase every turn
-/history  Show the conversation
-/exit     Leave, as Ctrl-D does
+/image PATH  Add an image to the next message; /image alone drops those that wait
+/undo        Erase the last turn
+/clear       Erase every turn
+/history     Show the conversation
+/exit        Leave, as Ctrl-D does
 Ctrl-C cancels a reply. A line that ends in \\ goes on to the next."""
 
 
@@ -109,10 +127,12 @@ def chat(
     session: Annotated[str | None, Option(help="Keep the chat under this name, or resume it.")] = None,
     store: options.Store = options.DEFAULT_STORE,
     system: options.System = None,
+    image: options.ImagePaths = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = None,
     seed: options.Seed = None,
     thinking: options.Thinking = None,
+    projector: options.Projector = None,
     context_size: options.ContextSize = None,
     threads: options.Threads = None,
     gpu_layers: options.GpuLayers = None,
@@ -121,19 +141,21 @@ def chat(
 ) -> None:
     """Talk with a model. Nothing is kept, unless you give --session."""
     name = "chat" if session is None else checked_name(session)
-    request = options.flags_among(context, TurnOptions)
+    request, images = options.flags_among(context, TurnOptions), _with_files([], image or [])
     with _open_for_one(model, context, store if session else None) as opened:
         conversation = opened.session(name, system=system)
         if sys.stdin.isatty():
             aside(f"{opened.info.name}. /help lists the commands.")
-            _converse(conversation, request)
+            _converse(conversation, images, request)
         else:
             with utf8_input() as file:
                 for line in filter(str.strip, file):
-                    _answer(conversation, line.removesuffix("\n"), request)
+                    _answer(conversation, line.removesuffix("\n"), images, request)
+                    images = []
 
 
-def _converse(session: blocking.Session, request: TurnOptions) -> None:
+def _converse(session: blocking.Session, images: list[Image], request: TurnOptions) -> None:
+    """Images wait until a message that has them is answered."""
     if earlier := [message for message in session.history if message.role != "system"]:
         aside(f"Resuming {session.name!r}, which has {len(earlier)} messages. The last:")
         write_messages(earlier[-2:])
@@ -141,10 +163,14 @@ def _converse(session: blocking.Session, request: TurnOptions) -> None:
         try:
             if text.strip() in ("/exit", "/quit"):
                 return
-            if re.fullmatch(r"/[a-z?]*", text.strip()):
+            if command := re.fullmatch(r"/image(?:\s+(.+))?", text.strip()):
+                images = _with_files(images, [_typed_path(command[1])]) if command[1] else []
+                aside(f"(images for the next message: {len(images)})")
+            elif re.fullmatch(r"/[a-z?]*", text.strip()):
                 _obey(session, text.strip())
             else:
-                _remark_on(_answer(session, text, request))
+                _remark_on(_answer(session, text, images, request))
+                images = []
         except KeyboardInterrupt:
             aside("\n(cancelled)")
         except (LlamaError, ValueError) as error:
@@ -175,6 +201,14 @@ def _typed(earlier: list[str]) -> Iterator[str]:
                 yield text
 
 
+def _typed_path(text: str) -> Path:
+    """A terminal quotes the path of a file that is dropped on it, as for a shell."""
+    with suppress(ValueError):  # It has a lone quote, or is several words.
+        [unquoted] = shlex.split(text)
+        return Path(unquoted)
+    return Path(text)
+
+
 def _obey(session: blocking.Session, command: str) -> None:
     turns = len(session.turns)
     match command:
@@ -192,8 +226,8 @@ def _obey(session: blocking.Session, command: str) -> None:
             aside(_HELP)
 
 
-def _answer(session: blocking.Session, text: str, request: TurnOptions) -> Reply:
-    with session.stream(text, **request) as stream:
+def _answer(session: blocking.Session, text: str, images: list[Image], request: TurnOptions) -> Reply:
+    with session.stream(text, images=images, **request) as stream:
         return _show(stream)
 
 

@@ -1,5 +1,6 @@
 """The arguments that several commands take."""
 
+from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import platformdirs
@@ -15,6 +16,12 @@ Store: TypeAlias = Annotated[
     str, Option(envvar="LLAMA_ACTORS_STORE", help="The file that keeps sessions, or a postgresql:// URL.")
 ]
 System: TypeAlias = Annotated[str | None, Option(help="A system prompt.")]
+ImagePaths: TypeAlias = Annotated[
+    list[Path] | None, Option(help="An image to go with the first message. It can be repeated.")
+]
+Projector: TypeAlias = Annotated[
+    str | None, Option(metavar="PATH", help="The model's mmproj file. The default is the one beside it.")
+]
 MaxTokens: TypeAlias = Annotated[int | None, Option(min=1, help="The longest reply.")]
 Temperature: TypeAlias = Annotated[float | None, Option(min=0, help="0 always takes the likeliest token.")]
 Seed: TypeAlias = Annotated[int | None, Option(help="Fixes the random draws.")]

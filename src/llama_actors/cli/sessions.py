@@ -13,6 +13,8 @@ from llama_actors import Message
 from llama_actors.cli import options
 from llama_actors.cli.terminal import write, write_table
 from llama_actors.engine.cache.disk import erase_snapshots
+from llama_actors.images import kind_of
+from llama_actors.messages import pieces_of
 from llama_actors.sessions.options import checked_name
 from llama_actors.sessions.store import Store, open_store
 from llama_actors.sessions.store.address import PostgresUrl, parse_address
@@ -35,7 +37,7 @@ def list_(store: options.Store = options.DEFAULT_STORE) -> None:
         rows: list[tuple[object, ...]] = []
         for name in await opened.names():
             if transcript := await opened.load(name):
-                opening = transcript.turns[0].messages[0].content if transcript.turns else ""
+                opening = " ".join(_pieces(transcript.turns[0].messages[0])) if transcript.turns else ""
                 rows.append((name, len(transcript.turns), opening[:_PREVIEW_CHARACTERS]))
         return rows
 
@@ -94,8 +96,15 @@ def write_messages(messages: Iterable[Message]) -> None:
         calls = [
             f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in message.tool_calls
         ]
-        lines = [f"  {line}" for text in (message.content, *calls) for line in text.splitlines()]
+        lines = [f"  {line}" for text in (*_pieces(message), *calls) for line in text.splitlines()]
         write("\n".join([f"{message.role}:", *lines, ""]))
+
+
+def _pieces(message: Message) -> list[str]:
+    return [
+        piece if isinstance(piece, str) else f"[{kind_of(piece.data)} image, {len(piece.data):,} bytes]"
+        for piece in pieces_of(message)
+    ]
 
 
 def _load(store: str, name: str) -> Transcript:
