@@ -12,7 +12,7 @@ IS_SANITIZED := $(filter ON,$(SANITIZE))
 # A release holds one CPU backend for each family of CPUs, and loads the best that the machine can run.
 # RDMA would switch itself on, and add a library to the wheel, wherever libibverbs is installed.
 RELEASE_FLAGS := -DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON -DGGML_RPC_RDMA=OFF
-LLAMA_FLAGS := $(strip -DGGML_RPC=ON -DLLAVA_BUILD=OFF $(if $(IS_RELEASE),$(RELEASE_FLAGS)) $(CMAKE_ARGS))
+LLAMA_FLAGS := $(strip -DGGML_RPC=ON $(if $(IS_RELEASE),$(RELEASE_FLAGS)) $(CMAKE_ARGS))
 COMPILE_TIME := $(if $(IS_RELEASE),about 26 CPU-minutes,up to 13 minutes on two cores)
 
 # llama.cpp is that slow to compile, so every checkout shares one build for each pin and set of flags.

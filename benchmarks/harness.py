@@ -39,7 +39,16 @@ Contenders: TypeAlias = Mapping[str, Contender]
 PEAK_MEMORY = "peak memory, MB"
 """Of the contender's process and its children, unless the contender gives a figure by this name itself."""
 
-_LEADING_MODULES = ["generation", "depth", "sessions", "fleet", "typed", "embeddings", "responsiveness"]
+_LEADING_MODULES = [
+    "generation",
+    "depth",
+    "images",
+    "sessions",
+    "fleet",
+    "typed",
+    "embeddings",
+    "responsiveness",
+]
 _WORDS = (
     "river stone market window garden letter winter engine doctor forest bridge silver morning island "
     "teacher kitchen planet animal story village yellow quiet open small early follow carry build watch"

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from benchmarks.harness import Figures
 
-Messages: TypeAlias = list[dict[str, str]]
+Messages: TypeAlias = list[dict[str, Any]]
 SLOTS = 8
 CONTEXT_SIZE = 4096
 

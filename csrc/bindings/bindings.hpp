@@ -46,5 +46,6 @@ inline py::str lenient_text(std::string_view bytes) {
 void bind_model(py::module_& module);
 void bind_context(py::module_& module);
 void bind_embedder(py::module_& module);
+void bind_projector(py::module_& module);
 
 }  // namespace llama_actors

@@ -63,6 +63,10 @@ void bind_parameters(py::module_& module) {
              "logprobs"_a = defaults.logprobs);
 }
 
+const char* name_of(Outcome outcome) {
+    return outcome == Outcome::done ? "done" : outcome == Outcome::full ? "full" : "interrupted";
+}
+
 py::tuple run(Context& context, std::vector<std::tuple<int, std::vector<Token>, int>> items,
               std::map<int, std::vector<std::string>> masks) {
     std::vector<Entry> entries;
@@ -76,10 +80,7 @@ py::tuple run(Context& context, std::vector<std::tuple<int, std::vector<Token>, 
             list.append(py::make_tuple(sample.token, sample.logprob, sample.alternatives));
         lists.append(list);
     }
-    return py::make_tuple(outcome == Outcome::done   ? "done"
-                          : outcome == Outcome::full ? "full"
-                                                     : "interrupted",
-                          lists);
+    return py::make_tuple(name_of(outcome), lists);
 }
 
 }  // namespace
@@ -99,6 +100,8 @@ void bind_context(py::module_& module) {
         return py::buffer_info(reinterpret_cast<const uint8_t*>(state.bytes().data()),
                                std::ssize(state.bytes()));
     });
+
+    py::class_<Tile>(module, "Tile").def_readonly("causal", &Tile::causal);
 
     py::class_<Context>(module, "Context", py::release_gil_before_calling_cpp_dtor())
         .def(py::init(
@@ -134,6 +137,12 @@ void bind_context(py::module_& module) {
             },
             "requests"_a, WithoutGil())
         .def("run", run, "entries"_a, "masks"_a = py::dict())
+        .def(
+            "run_tile",
+            [](Context& context, int sequence, const Tile& tile, int count) {
+                return name_of(context.run_tile(sequence, tile, count));
+            },
+            "sequence"_a, "tile"_a, "count"_a, WithoutGil())
         .def("commit", &Context::commit, "dropped"_a, WithoutGil())
         .def(
             "rewind",

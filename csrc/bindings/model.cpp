@@ -19,6 +19,12 @@ auto fact(Value (*getter)(const llama_vocab*)) {
     return [getter](const Model& model) { return getter(model.vocabulary()); };
 }
 
+py::dict as_dict(const std::map<std::string, std::string>& values) {
+    py::dict dict;
+    for (const auto& [key, value] : values) dict[lenient_text(key)] = lenient_text(value);
+    return dict;
+}
+
 }  // namespace
 
 void bind_model(py::module_& module) {
@@ -30,6 +36,11 @@ void bind_model(py::module_& module) {
                 sizes[lenient_text(name)] = size;
             return sizes;
         },
+        "path"_a);
+
+    module.def(
+        "header_values",
+        [](const std::string& path) { return as_dict(without_gil([&] { return header_values(path); })); },
         "path"_a);
 
     py::class_<LoadMonitor>(module, "LoadMonitor")
@@ -76,13 +87,7 @@ void bind_model(py::module_& module) {
         .def_property_readonly("adds_eos", fact(llama_vocab_get_add_eos))
         .def_property_readonly("adds_separator", fact(llama_vocab_get_add_sep))
         .def("metadata",
-             [](const Model& model) {
-                 py::dict values;
-                 for (const auto& [key, value] : without_gil([&] { return model.metadata(); })) {
-                     values[lenient_text(key)] = lenient_text(value);
-                 }
-                 return values;
-             })
+             [](const Model& model) { return as_dict(without_gil([&] { return model.metadata(); })); })
         .def(
             "control_tokens",
             [](const Model& model) {

@@ -50,4 +50,7 @@ PYBIND11_MODULE(_native, module) {
     bind_model(module);
     bind_context(module);
     bind_embedder(module);
+#ifdef LLAMA_ACTORS_MTMD
+    bind_projector(module);
+#endif
 }

@@ -1,11 +1,13 @@
 // Numbered sequences that share one KV cache. A sequence's state is the target's memory, plus the MTP
 // head's when there is one, and every operation here treats them as one. Positions are never passed
-// in: the context knows each sequence's length.
+// in: the context knows each sequence's length. Each row of a tile counts as a token, and a sequence
+// cannot be cut inside a tile. The head follows a sequence only up to its first tile.
 #pragma once
 
 #include "core/checks.hpp"
 #include "core/head.hpp"
 #include "core/sampler.hpp"
+#include "core/tile.hpp"
 
 namespace llama_actors {
 
@@ -59,6 +61,8 @@ public:
     std::vector<std::vector<Token>> draft(const std::vector<DraftRequest>& requests);
     // When it is interrupted, the sequences are as they were if rewindable, and otherwise empty.
     std::pair<Outcome, std::vector<std::vector<Sample>>> run(const std::vector<Entry>& entries);
+    // Appends so many more of a tile's rows. It cannot be interrupted.
+    Outcome run_tile(int sequence, const Tile& tile, int count);
     // Drops the given number of rejected drafts from each entry of the last run. Any other call
     // commits that run whole.
     void commit(const std::vector<int>& dropped);
@@ -82,6 +86,8 @@ private:
                    std::vector<std::vector<Sample>>& results);
     std::vector<Sample> sample(const Entry& entry, int end_row);
     void settle();
+    int position(int sequence, int index) const;
+    void trim(int sequence, int length);
     void clear(int sequence);
     State dump(int sequence, Extent extent);
     void load(int sequence, Extent extent, std::string_view state);
@@ -94,6 +100,7 @@ private:
     std::vector<std::optional<Sampler>> samplers_;
     std::vector<llama_token_data> candidates_;
     std::vector<int> lengths_;
+    std::vector<TileMap> tiles_;
     std::vector<Span> uncommitted_;
     bool recurrent_;
     bool rewinds_;

@@ -114,6 +114,7 @@ Context::Context(std::shared_ptr<Model> model, const ContextParameters& paramete
     most_entries_ = parameters.sequences;
     samplers_.resize(parameters.sequences + parameters.idle_sequences);
     lengths_.resize(native.n_seq_max);
+    tiles_.resize(native.n_seq_max);
 }
 
 }  // namespace llama_actors

@@ -7,7 +7,8 @@
 namespace llama_actors {
 namespace {
 
-enum Part { length_part, target_part, head_part, carried_part, part_count };
+// The shape is the length, and then three numbers for each tile.
+enum Part { shape_part, target_part, head_part, carried_part, part_count };
 
 }  // namespace
 
@@ -21,9 +22,19 @@ struct Context::Spare {
     int sequence;
 };
 
+int Context::position(int sequence, int index) const {
+    require(!tiles_[sequence].is_inside(index), "a sequence cannot be cut inside a tile");
+    return tiles_[sequence].position(index);
+}
+
+void Context::trim(int sequence, int length) {
+    target_->trim(sequence, position(sequence, length));
+    lengths_[sequence] = length;
+    tiles_[sequence].cut(length);
+}
+
 void Context::clear(int sequence) {
-    lengths_[sequence] = 0;
-    target_->trim(sequence, 0);
+    trim(sequence, 0);
     if (head_) {
         head_->decoder.trim(sequence, 0);
         std::ranges::fill(head_->carried[sequence], 0.0f);
@@ -41,9 +52,8 @@ void Context::rewind(int sequence, int length, std::optional<std::string_view> c
             load(sequence, Extent::partial, *checkpoint);
             if (lengths_[sequence] != length) throw NativeError("the checkpoint is from another position");
         }
-        target_->trim(sequence, length);
+        trim(sequence, length);
         if (head_) head_->decoder.trim(sequence, length);
-        lengths_[sequence] = length;
     } catch (const NativeError&) {
         clear(sequence);
         throw;
@@ -71,6 +81,7 @@ void Context::copy(int source, int target) {
             head_->carried[target] = head_->carried[source];
         }
         lengths_[target] = lengths_[source];
+        tiles_[target] = tiles_[source];
     } catch (const NativeError&) {
         clear(target);
         throw;
@@ -85,8 +96,11 @@ State Context::save(int sequence, int start, std::optional<int> end) {
     require_range("end", stop, 1, length);
     require_range("start", start, 0, stop - 1);
     const Spare spare(*this);
-    target_->share(sequence, spare.sequence, start, stop);
+    target_->share(sequence, spare.sequence, position(sequence, start),
+                   stop == length ? -1 : position(sequence, stop));
     lengths_[spare.sequence] = stop;
+    tiles_[spare.sequence] = tiles_[sequence];
+    tiles_[spare.sequence].cut(stop);
     return dump(spare.sequence, Extent::whole);
 }
 
@@ -98,7 +112,10 @@ State Context::checkpoint(int sequence) {
 State Context::dump(int sequence, Extent extent) {
     require(lengths_[sequence] > 0, "the sequence is empty");
     std::vector<State::Section> sections(part_count);
-    sections[length_part] = State::Section::of(&lengths_[sequence], sizeof(int));
+    std::vector<int> shape{lengths_[sequence]};
+    for (const auto [start, end, next_position] : tiles_[sequence].entries)
+        shape.insert(shape.end(), {start, end, next_position});
+    sections[shape_part] = State::Section::of(shape.data(), shape.size() * sizeof(int));
     sections[target_part] = target_->save(sequence, extent);
     if (head_) {
         const std::vector<float>& carried = head_->carried[sequence];
@@ -111,9 +128,10 @@ State Context::dump(int sequence, Extent extent) {
 void Context::restore(int sequence, std::string_view state, int keep) {
     const Call call(*this, {sequence});
     require_range("keep", keep, 0, rewindable() ? lengths_[sequence] : 0);
+    const int kept_positions = position(sequence, keep);
     const auto load_segment = [&](int into) {
         load(into, Extent::whole, state);
-        if (rewindable() && (target_->first_position(into) > keep || lengths_[into] < keep)) {
+        if (rewindable() && (target_->first_position(into) > kept_positions || lengths_[into] < keep)) {
             throw NativeError("the saved state does not go on from token " + std::to_string(keep));
         }
     };
@@ -122,11 +140,12 @@ void Context::restore(int sequence, std::string_view state, int keep) {
             clear(sequence);
             return load_segment(sequence);
         }
-        target_->trim(sequence, keep);
+        trim(sequence, keep);
         const Spare spare(*this);
         load_segment(spare.sequence);
-        target_->share(spare.sequence, sequence, keep);
+        target_->share(spare.sequence, sequence, kept_positions);
         lengths_[sequence] = lengths_[spare.sequence];
+        tiles_[sequence] = tiles_[spare.sequence];
     } catch (const NativeError&) {
         clear(sequence);
         throw;
@@ -139,7 +158,12 @@ void Context::load(int sequence, Extent extent, std::string_view state) {
         if (sections[part].size() != size) throw NativeError("the saved state has another shape");
         std::memcpy(out, sections[part].data(), size);
     };
-    read(length_part, &lengths_[sequence], sizeof(int));
+    std::vector<int> shape(1 + sections[shape_part].size() / sizeof(TileMap::Entry) * 3);
+    read(shape_part, shape.data(), shape.size() * sizeof(int));
+    lengths_[sequence] = shape[0];
+    tiles_[sequence] = {};
+    for (size_t i = 1; i < shape.size(); i += 3)
+        tiles_[sequence].entries.push_back({shape[i], shape[i + 1], shape[i + 2]});
     target_->restore(sequence, extent, sections[target_part]);
     if (head_) {
         head_->decoder.restore(sequence, extent, sections[head_part]);

@@ -37,6 +37,7 @@ std::vector<std::vector<Token>> Context::draft(const std::vector<DraftRequest>& 
     for (const DraftRequest& request : requests) {
         target_->model().require_tokens({&request.pending, 1});
         require_range("the number of drafts", request.count, 0, max_drafts_);
+        require(tiles_[request.sequence].entries.empty(), "the MTP head cannot draft after an image");
     }
     return head_->draft(requests, lengths_);
 }
@@ -47,6 +48,7 @@ std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vec
     int64_t rows = 0;
     for (const Entry& entry : entries) {
         require(!entry.tokens.empty(), "an entry needs tokens");
+        require(!tiles_[entry.sequence].is_inside(lengths_[entry.sequence]), "the rest of a tile is missing");
         target_->model().require_tokens(entry.tokens);
         require_range("samples", entry.samples, 0,
                       std::min<int64_t>(std::ssize(entry.tokens), 1 + max_drafts_));
@@ -93,7 +95,7 @@ std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vec
     if (outcome == Outcome::done) return {outcome, std::move(results)};
     if (outcome == Outcome::interrupted) {
         for (const Entry& entry : entries)
-            rewindable() ? target_->trim(entry.sequence, lengths_[entry.sequence]) : clear(entry.sequence);
+            rewindable() ? trim(entry.sequence, lengths_[entry.sequence]) : clear(entry.sequence);
     }
     return {outcome, {}};
 }
@@ -107,9 +109,10 @@ Outcome Context::decode(const std::vector<Entry>& entries, const std::vector<siz
         const auto& [sequence, tokens, samples, masks] = entries[index];
         const int count = static_cast<int>(tokens.size()), padding = std::max(padded_length - count, 0);
         spans[index] = {sequence, lengths_[sequence], row, tokens, std::max(samples - 1, 0), padding};
+        const int first = position(sequence, lengths_[sequence]);
         for (int i = 0; i < count + padding; ++i, ++row) {
             const bool output = i >= count - samples && i < count;
-            target_->add(sequence, lengths_[sequence] + i, tokens[std::min(i, count - 1)], output);
+            target_->add(sequence, first + i, tokens[std::min(i, count - 1)], output);
         }
     }
     const Outcome outcome = target_->run();
@@ -120,6 +123,33 @@ Outcome Context::decode(const std::vector<Entry>& entries, const std::vector<siz
         lengths_[entries[index].sequence] += count;
         results[index] = sample(entries[index], uncommitted_[index].row + count);
     }
+    return outcome;
+}
+
+Outcome Context::run_tile(int sequence, const Tile& tile, int count) {
+    const Call call(*this, {sequence});
+    TileMap& map = tiles_[sequence];
+    const bool begun = map.is_inside(lengths_[sequence]);
+    const int start = begun ? map.entries.back().start : lengths_[sequence],
+              done = lengths_[sequence] - start;
+    const size_t width = llama_model_n_embd_inp(target_->model().get());
+    require(tile.embeddings.size() == tile.rows * width, "the tile is for another model");
+    require(!begun || map.entries.back().end == start + tile.rows, "another tile has been begun");
+    require_range("a tile's rows in a batch", count, tile.causal ? 1 : tile.rows,
+                  std::min<int>(tile.rows - done, llama_n_batch(target_->get())));
+
+    const int first = map.position(start);
+    target_->begin_batch();
+    for (int row = done; row < done + count; ++row)
+        target_->add(sequence, tile.position_of(first, row),
+                     std::span(tile.embeddings).subspan(row * width, width));
+    llama_set_causal_attn(target_->get(), tile.causal);
+    const std::shared_ptr<void> reset(nullptr, [&](void*) { llama_set_causal_attn(target_->get(), true); });
+    // Under M-RoPE the rows of a tile have one position in the cache, so some of them cannot be taken back.
+    const Outcome outcome = target_->run(/*interruptible=*/false);
+    if (outcome != Outcome::done) return outcome;
+    if (!begun) map.entries.push_back({start, start + tile.rows, first + tile.positions});
+    lengths_[sequence] += count;
     return outcome;
 }
 
@@ -150,11 +180,13 @@ void Context::commit(const std::vector<int>& dropped) {
 }
 
 void Context::settle() {
-    const std::vector<Span> spans = std::exchange(uncommitted_, {});
+    std::vector<Span> spans = std::exchange(uncommitted_, {});
     for (const Span& span : spans) {
-        if (span.excess) target_->trim(span.sequence, lengths_[span.sequence]);
+        if (span.excess) trim(span.sequence, lengths_[span.sequence]);
     }
-    if (head_) head_->follow(*target_, spans);
+    if (!head_) return;
+    std::erase_if(spans, [&](const Span& span) { return !tiles_[span.sequence].entries.empty(); });
+    head_->follow(*target_, spans);
 }
 
 }  // namespace llama_actors

@@ -27,7 +27,9 @@ Log& waiting() {
 thread_local ErrorCapture* current_capture = nullptr;
 thread_local LogCapture* current_log = nullptr;
 
-void receive(ggml_log_level level, const char* text, void*) {
+}  // namespace
+
+void receive_log(ggml_log_level level, const char* text, void*) {
     if (level != GGML_LOG_LEVEL_INFO && level != GGML_LOG_LEVEL_WARN && level != GGML_LOG_LEVEL_ERROR) return;
     std::string line = text;
     line.erase(line.find_last_not_of(" \n") + 1);
@@ -42,12 +44,10 @@ void receive(ggml_log_level level, const char* text, void*) {
     if (waiting().lines.size() < max_waiting_lines) waiting().lines.emplace_back(name, std::move(line));
 }
 
-}  // namespace
-
 void initialize_library() {
     // Not std::call_once, which hangs on some platforms when it is called again after an exception.
     [[maybe_unused]] static const bool done = [] {
-        llama_log_set(receive, nullptr);
+        llama_log_set(receive_log, nullptr);
         load_bundled_backends();
         // With no backend at all, llama_backend_init() would load whatever the current folder holds.
         if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU))

@@ -1,6 +1,8 @@
 // What llama.cpp keeps for the whole process: its backends and its log.
 #pragma once
 
+#include <ggml.h>
+
 #include <atomic>
 #include <string>
 #include <utility>
@@ -9,6 +11,7 @@
 namespace llama_actors {
 
 void initialize_library();
+void receive_log(ggml_log_level level, const char* text, void*);
 
 // Ends the OpenMP threads that compute for the calling thread; its next decode starts new ones. While a
 // process has more of them than cores, even idle ones, libgomp sleeps at every barrier where it would spin,

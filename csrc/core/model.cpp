@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cmath>
+#include <filesystem>
 
 #include "core/checks.hpp"
 #include "core/devices.hpp"
@@ -220,12 +221,35 @@ Adapter Model::load_adapter(const std::string& path) {
     });
 }
 
-std::map<std::string, size_t> tensor_sizes(const std::string& path) {
+static auto read_header(const std::string& path) {
     initialize_library();
     const ErrorCapture errors;
-    const std::unique_ptr<gguf_context, decltype(&gguf_free)> file(
+    std::unique_ptr<gguf_context, decltype(&gguf_free)> file(
         gguf_init_from_file(checked_path(path), {.no_alloc = true, .ctx = nullptr}), gguf_free);
     if (!file) errors.fail("llama.cpp cannot read it");
+    return file;
+}
+
+std::map<std::string, std::string> header_values(const std::string& path) {
+    const auto file = read_header(path);
+    if (const int64_t last = gguf_get_n_tensors(file.get()) - 1; last >= 0) {
+        const size_t start = gguf_get_data_offset(file.get()) + gguf_get_tensor_offset(file.get(), last);
+        if (std::filesystem::file_size(path) < start + gguf_get_tensor_size(file.get(), last))
+            throw NativeError("it ends before its tensors do");
+    }
+    std::map<std::string, std::string> values;
+    for (int64_t i = 0; i < gguf_get_n_kv(file.get()); ++i) {
+        const gguf_type type = gguf_get_kv_type(file.get(), i);
+        const char* key = gguf_get_key(file.get(), i);
+        if (type == GGUF_TYPE_STRING) values[key] = gguf_get_val_str(file.get(), i);
+        if (type == GGUF_TYPE_BOOL) values[key] = gguf_get_val_bool(file.get(), i) ? "true" : "false";
+        if (type == GGUF_TYPE_UINT32) values[key] = std::to_string(gguf_get_val_u32(file.get(), i));
+    }
+    return values;
+}
+
+std::map<std::string, size_t> tensor_sizes(const std::string& path) {
+    const auto file = read_header(path);
     std::map<std::string, size_t> sizes;
     for (int64_t i = 0; i < gguf_get_n_tensors(file.get()); ++i)
         sizes[gguf_get_tensor_name(file.get(), i)] = gguf_get_tensor_size(file.get(), i);

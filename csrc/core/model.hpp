@@ -70,5 +70,8 @@ private:
 
 // Each tensor's bytes, by its name. Reads only the file's header.
 std::map<std::string, size_t> tensor_sizes(const std::string& path);
+// Its texts, flags and unsigned numbers, likewise. A projector has no vocabulary, so it cannot be a Model.
+// This refuses a file that is cut short, which libmtmd would load and compute nonsense with.
+std::map<std::string, std::string> header_values(const std::string& path);
 
 }  // namespace llama_actors

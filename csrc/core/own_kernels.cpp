@@ -16,6 +16,9 @@ struct FlashParameters {
     int32_t precision, most_cells;  // Hints, which a kernel in floats that skips hidden cells has no use for.
 };
 
+// Stands in for the mask of every token where there is none, as in an image's encoder.
+ggml_fp16_t hides_nothing[1 << 16];
+
 // Beside a GPU, the CPU computes in host memory that the GPU's backend has allocated.
 bool belongs_to_cpu(const ggml_tensor* tensor) {
     if (!tensor->buffer || !ggml_backend_buffer_is_host(tensor->buffer)) return false;
@@ -52,6 +55,10 @@ bool is_linear(const ggml_tensor* node) {
            all_zero(node->src, 2);
 }
 
+int64_t columns_of(const ggml_tensor* node) {
+    return node->src[cells] ? node->src[cells]->ne[0] : node->src[keys]->ne[1];
+}
+
 bool is_supported(const ggml_tensor* node, const FlashParameters& parameters) {
     const auto& source = node->src;
     const auto fits = [&](Source which) {
@@ -62,11 +69,13 @@ bool is_supported(const ggml_tensor* node, const FlashParameters& parameters) {
         return is_readable(source[which]) && fits(which) && size % kernels::head_size_step == 0 &&
                size <= kernels::max_head_size;
     };
+    const int64_t columns = columns_of(node);
+    const bool has_plain_mask = source[mask] ? has_rows_of(source[mask], GGML_TYPE_F16) && fits(mask) &&
+                                                   source[mask]->ne[2] == 1 && source[mask]->ne[0] == columns
+                                             : columns <= std::ssize(hides_nothing);
     return belongs_to_cpu(node) && has_rows_of(node, GGML_TYPE_F32) && !ggml_is_empty(node) &&
            has_rows_of(source[queries], GGML_TYPE_F32) && is_cache(keys) && is_cache(values) &&
-           source[keys]->ne[2] == source[values]->ne[2] && has_rows_of(source[mask], GGML_TYPE_F16) &&
-           fits(mask) && source[mask]->ne[2] == 1 && source[mask]->ne[0] % kernels::tile == 0 &&
-           source[mask]->ne[0] == (source[cells] ? source[cells]->ne[0] : source[keys]->ne[1]) &&
+           source[keys]->ne[2] == source[values]->ne[2] && has_plain_mask && columns % kernels::tile == 0 &&
            parameters.alibi_bias == 0 && all_zero(node->op_params, sizeof parameters / sizeof(int32_t)) &&
            all_zero(source, source_count);
 }
@@ -79,26 +88,27 @@ kernels::Attention describe(const ggml_tensor* node, float scale, float softcap)
         return {static_cast<char*>(tensor->data), tensor->nb[1], tensor->nb[2],
                 tensor->ne[3] == 1 ? 0 : tensor->nb[3]};
     };
-    return {.slices = size(queries, 3),
-            .tokens = size(queries, 1),
-            .columns = size(mask, 0),
-            .kv_heads = size(keys, 2),
-            .group = size(queries, 2) / size(keys, 2),
-            .key_size = size(keys, 0),
-            .value_size = size(values, 0),
-            .key_format = format_of(source[keys]),
-            .value_format = format_of(source[values]),
-            .scale = scale,
-            .softcap = softcap,
-            .queries = rows(queries),
-            .output = {static_cast<char*>(node->data), node->nb[2], node->nb[1], node->nb[3]},
-            .keys = rows(keys),
-            .values = rows(values),
-            .mask = rows(mask),
-            .cells = source[cells]
-                         ? kernels::Rows{static_cast<char*>(source[cells]->data), 0, 0, source[cells]->nb[1]}
-                         : kernels::Rows{},
-            .sinks = source[sinks] ? static_cast<const float*>(source[sinks]->data) : nullptr};
+    return {
+        .slices = size(queries, 3),
+        .tokens = size(queries, 1),
+        .columns = static_cast<int>(columns_of(node)),
+        .kv_heads = size(keys, 2),
+        .group = size(queries, 2) / size(keys, 2),
+        .key_size = size(keys, 0),
+        .value_size = size(values, 0),
+        .key_format = format_of(source[keys]),
+        .value_format = format_of(source[values]),
+        .scale = scale,
+        .softcap = softcap,
+        .queries = rows(queries),
+        .output = {static_cast<char*>(node->data), node->nb[2], node->nb[1], node->nb[3]},
+        .keys = rows(keys),
+        .values = rows(values),
+        .mask = source[mask] ? rows(mask) : kernels::Rows{reinterpret_cast<char*>(hides_nothing), 0, 0, 0},
+        .cells = source[cells]
+                     ? kernels::Rows{static_cast<char*>(source[cells]->data), 0, 0, source[cells]->nb[1]}
+                     : kernels::Rows{},
+        .sinks = source[sinks] ? static_cast<const float*>(source[sinks]->data) : nullptr};
 }
 
 // The layout of a custom op's parameters is private, so they are copied from one that ggml has made.

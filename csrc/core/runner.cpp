@@ -12,7 +12,7 @@ Runner::Runner(std::shared_ptr<Model> model, llama_context_params parameters, bo
     parameters.abort_callback = [](void* data) {
         auto& self = *static_cast<Runner*>(data);
         self.pulse_.fetch_add(1, std::memory_order_relaxed);
-        return self.interrupted_.load();
+        return self.interruptible_ && self.interrupted_.load();
     };
     if (own_kernels) {
         parameters.cb_eval = OwnKernels::visit;
@@ -37,7 +37,14 @@ int Runner::add(int sequence, int position, Token token, bool output, std::span<
     return row;
 }
 
-Outcome Runner::run() {
+void Runner::add(int sequence, const std::array<llama_pos, 4>& position, std::span<const float> embedding) {
+    const int row = llama_batch_ext_add_embd(batch_.get(), sequence, {embedding.data(), 1, embedding.size()});
+    if (row < 0 || !llama_batch_ext_set_pos(batch_.get(), row, position.data()))
+        throw NativeError("llama.cpp refused a row of the image");
+}
+
+Outcome Runner::run(bool interruptible) {
+    interruptible_ = interruptible;
     const int threads = share_.threads(most_threads_);
     llama_set_n_threads(get(), threads, threads);
     const ErrorCapture errors(&interrupted_);

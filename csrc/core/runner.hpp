@@ -1,6 +1,7 @@
 // A llama_context with its batch: what decoding and embedding have in common. It trusts its arguments.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <optional>
 
@@ -28,11 +29,13 @@ public:
     void begin_batch();
     // Returns the row. `hidden` is the state that an MTP head reads beside the token.
     int add(int sequence, int position, Token token, bool output, std::span<const float> hidden = {});
-    Outcome run();
+    void add(int sequence, const std::array<llama_pos, 4>& position, std::span<const float> embedding);
+    Outcome run(bool interruptible = true);
 
 private:
     std::atomic<bool> interrupted_{false};
     std::atomic<uint64_t> pulse_{0};
+    bool interruptible_ = true;
     bool embeds_;
     int most_threads_;
     CoreShare share_;

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from llama_actors.messages import Message
+from llama_actors.messages import Message, pieces_of
 
 if TYPE_CHECKING:
     import opentelemetry.trace
@@ -88,8 +88,13 @@ def described(messages: Sequence[Message], **more: str) -> str:
 def _parts(message: Message) -> list[dict[str, Any]]:
     if message.role == "tool":
         return [{"type": "tool_call_response", "id": message.tool_call_id, "response": message.content}]
-    texts = {"reasoning": message.reasoning, "text": message.content}
-    return [{"type": kind, "content": text} for kind, text in texts.items() if text] + [
+    thoughts = [{"type": "reasoning", "content": message.reasoning}] if message.reasoning else []
+    said = [
+        {"type": "text", "content": piece} if isinstance(piece, str) else {"type": "image"}
+        for piece in pieces_of(message)
+    ]
+    calls = [
         {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
         for call in message.tool_calls
     ]
+    return [*thoughts, *said, *calls]

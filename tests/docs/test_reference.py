@@ -14,7 +14,10 @@ from llama_actors.sessions.options import SessionOptions
 from tests.docs.pages import ROOT
 
 REFERENCE = (ROOT / "docs" / "api.md").read_text()
-MODULES = [import_module(f"llama_actors{name}") for name in ("", ".actors", ".mcp", ".metrics", ".server", ".testing")]
+MODULES = [
+    import_module(f"llama_actors{name}")
+    for name in ("", ".actors", ".mcp", ".metrics", ".server", ".testing")
+]
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 SECTIONS = dict(re.findall(r"^### `(\w+)`\n(.*?)(?=^#|\Z)", REFERENCE, re.MULTILINE | re.DOTALL))
 OUTSIDE_SECTIONS = re.sub(r"(?ms)^### `.*?(?=^#|\Z)", "", REFERENCE)

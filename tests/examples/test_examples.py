@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import PIL.Image
 import pytest
 
 from llama_actors import ToolCall
@@ -63,6 +64,12 @@ def test_retrieval_gives_the_chat_the_note_that_bears_on_the_question(run):
 def test_extraction_prints_an_instance(run):
     script = Script(json.dumps({"vendor": "Andes Wool", "total": 240, "currency": "EUR"}))
     assert run("extraction.py", script) == "Invoice(vendor='Andes Wool', total=240, currency='EUR')\n"
+
+
+def test_the_second_question_about_a_picture_is_cached(run, tmp_path):
+    PIL.Image.new("RGB", (64, 48)).save(path := tmp_path / "cat.png")
+    answer, first, _, second = run("picture.py", path, Script("A cat.")).splitlines()
+    assert (answer, first.startswith("[0 of"), second.startswith("[0 of")) == ("A cat.", True, False)
 
 
 def test_the_agent_answers_from_its_tool(run):

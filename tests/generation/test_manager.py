@@ -79,6 +79,21 @@ async def test_a_model_in_use_is_not_closed_and_serves_on_once_the_other_has_giv
         assert [(await model.generate("hi")).text, await ask(models, "a")] == ["a", "a"]
 
 
+async def test_a_nested_use_does_not_wait_behind_a_model_that_waits_for_it(scripts):
+    async with managing(scripts, 1) as models, anyio.create_task_group() as group, models.use("a"):
+        group.start_soon(ask, models, "b")
+        await until(lambda: models._current["a"].is_in_the_way)
+        with anyio.fail_after(60):
+            assert await ask(models, "a") == "a"
+
+
+async def test_a_model_that_was_drained_is_loaded_again(scripts):
+    async with managing(scripts, 1) as models:
+        async with models.use("a") as model:
+            await model.drain(0)
+        assert await ask(models, "a") == "a"
+
+
 async def test_a_started_turn_keeps_its_model_open(scripts):
     async def ask_other():
         answers.append(await ask(models, "b"))

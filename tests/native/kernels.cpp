@@ -135,6 +135,7 @@ double try_attention(Dice dice) {
     for (float& x : sinks) x = from_half(dice.half(3));
     std::vector<int32_t> cell_of(cells);
     for (int i = 0; i < cells; ++i) cell_of[i] = !listed ? i : dice.below(9) ? dice.below(cells) : -1;
+    const bool one_row = !listed && dice.below(6) == 0;  // Every token shares it, as where there is no mask.
     std::vector<uint16_t> mask;
     for (int slice = 0; slice < p.slices; ++slice) {
         const int kind = dice.below(6), start = dice.below(p.columns);
@@ -143,6 +144,7 @@ double try_attention(Dice dice) {
             mask.push_back(padding ? hidden : mask_at(dice, kind, start + i / p.columns, i % p.columns));
         }
     }
+    if (one_row) mask.resize(p.columns);
     mask.shrink_to_fit();
 
     const auto by_token = [&](auto& data, size_t size, size_t head_count) {
@@ -152,7 +154,7 @@ double try_attention(Dice dice) {
     };
     p.queries = by_token(queries, p.key_size, heads);
     p.output = by_token(output, p.value_size, heads);
-    p.mask = by_token(mask, p.columns, 1);
+    p.mask = by_token(mask, one_row ? 0 : p.columns, 1);
     p.keys = keys.rows(listed ? 0 : p.columns), p.values = values.rows(listed ? 0 : p.columns);
     if (listed) p.cells = {reinterpret_cast<char*>(cell_of.data()), 0, 0, p.columns * sizeof(int32_t)};
     if (dice.below(3) == 0) p.sinks = sinks.data();
@@ -163,7 +165,7 @@ double try_attention(Dice dice) {
         std::vector<std::pair<double, int>> scores;
         if (p.sinks) scores.emplace_back(sinks[head], -1);
         for (int column = 0; column < p.columns; ++column) {
-            const uint16_t bias = mask[token * p.columns + column];
+            const uint16_t bias = mask[(one_row ? 0 : token * p.columns) + column];
             if (bias == hidden) continue;
             const int cell = cell_of[token / p.tokens * p.columns + column];
             const double* key = keys.row(cell, head / p.group);

@@ -5,10 +5,10 @@ import pytest
 from openai.types.responses import Response, ResponseCreateParams, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from llama_actors import Message, ToolCall
-from llama_actors.server import ResponseStore
+from llama_actors import Message, ToolCall, open_model
+from llama_actors.server import ResponseStore, open_response_store, open_server
 from llama_actors.testing import Script
-from tests.server.serving import collect, scripted
+from tests.server.serving import client_for, collect, scripted
 from tests.support.driving import until_idle
 
 pytestmark = pytest.mark.anyio
@@ -252,3 +252,46 @@ async def test_every_field_that_the_client_knows_may_be_null(client):
     assert "usage" in await client.post(
         "/responses", body=fields | {"input": "hi", "max_output_tokens": 1}, cast_to=object
     )
+
+
+async def test_a_stop_string_inside_constrained_json_is_a_reply_that_was_cut_short():
+    async with scripted('{"a": "one two"}') as served:
+        shape = {"format": {"type": "json_object"}}
+        response = await create(served, text=shape, extra_body={"stop": " two"})
+    assert response.output_text == '{"a": "one'
+
+
+async def test_background_responses_stop_at_the_memory_budget_and_end_with_their_server():
+    async with open_model(Script("la" * 2000, tokens_per_second=20)) as model:
+        server = open_server({"chat": model}, port=0, drain_seconds=0, responses=ResponseStore(100))
+        async with server as running, client_for(running.port) as client:
+            await client.responses.create(model="chat", input="one", background=True)
+            with pytest.raises(openai.RateLimitError, match="filled the memory"):
+                await client.responses.create(model="chat", input="two", background=True)
+        assert await model.list_sessions() == []
+
+
+async def test_a_server_without_the_model_shows_a_running_response_and_erases_its_turn(tmp_path):
+    (script := Script("Hello")).stall()
+    store, options = tmp_path / "store.db", {"port": 0, "drain_seconds": 0}
+    async with (
+        open_response_store(store) as responses,
+        open_model(script, store=store) as model,
+        open_model(Script("other")) as other,
+        open_server({"chat": model}, responses=responses, **options) as first,
+        open_server({"other": other}, responses=responses, **options) as second,
+        client_for(first.port) as starter,
+        client_for(second.port) as reader,
+    ):
+        id = (await starter.responses.create(model="chat", input="secret", background=True)).id
+        assert (await reader.responses.retrieve(id)).status == "in_progress"
+        await reader.responses.delete(id)
+        assert await model.list_sessions() == []
+        script.resume()
+
+
+async def test_references_cannot_multiply_a_small_request():
+    async with scripted("x" * 3000) as served:
+        item = (await create(served)).output[0]
+        with pytest.raises(openai.BadRequestError, match="items referred to exceed"):
+            await create(served, [{"type": "item_reference", "id": item.id}] * 9000)

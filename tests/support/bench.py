@@ -31,7 +31,15 @@ class Bench:
         drafts = None if adaptive else self.backend.limits.draft_tokens
         settings = ContextSettings(step_budget_seconds=budget, draft_tokens=drafts)
         self.engine = Engine(
-            0, self.backend, self.cache, settings, self._receive, None, lambda: self.has_commands, self._clock
+            0,
+            self.backend,
+            self.cache,
+            settings,
+            self._receive,
+            None,
+            None,
+            lambda: self.has_commands,
+            self._clock,
         )
 
     def submit(self, request, prompt, max_tokens=4, seed=0, **fields):

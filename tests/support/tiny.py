@@ -40,6 +40,13 @@ def byte_token(byte):
     return len(CONTROL) + byte
 
 
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 class Builder:
     def __init__(
         self,
@@ -95,10 +102,7 @@ class Builder:
         }
 
     def finish(self):
-        self.writer.write_header_to_file()
-        self.writer.write_kv_data_to_file()
-        self.writer.write_tensors_to_file()
-        self.writer.close()
+        finish(self.writer)
 
     def _add_vocabulary(self, extra_tokens, add_bos):
         alphabet = byte_alphabet()
@@ -217,8 +221,5 @@ def write_adapter(path: Path, seed=1, scale=0.4):
         writer.add_tensor(
             f"blk.0.ffn_down.weight.{name}", (scale * random.normal(size=shape)).astype(np.float32)
         )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path

@@ -9,11 +9,9 @@ from mcp.server import MCPServer, Server
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.stdio import stdio_server
 
-usual = MCPServer("weather", log_level="CRITICAL")
 waiting, cancelled = [], []
 
 
-@usual.tool(annotations=types.ToolAnnotations(read_only_hint=True))
 def forecast(city: str, days: int = 1) -> str:
     """Look up the weather."""
     if city == "Atlantis":
@@ -21,7 +19,6 @@ def forecast(city: str, days: int = 1) -> str:
     return f"rain in {city} for {days} days"
 
 
-@usual.tool(annotations=types.ToolAnnotations(destructive_hint=False))
 async def wait():
     try:
         waiting.append(True)
@@ -30,14 +27,21 @@ async def wait():
         cancelled.append(True)
 
 
-@usual.tool(annotations=types.ToolAnnotations(idempotent_hint=True))
 def waits() -> str:
     return f"{len(waiting)} began, {len(cancelled)} cancelled"
 
 
-@usual.tool()
 def die():
     os._exit(1)
+
+
+def serve_usual():
+    server = MCPServer("weather", log_level="CRITICAL")  # This sets up the whole process's logging.
+    server.add_tool(forecast, annotations=types.ToolAnnotations(read_only_hint=True))
+    server.add_tool(wait, annotations=types.ToolAnnotations(destructive_hint=False))
+    server.add_tool(waits, annotations=types.ToolAnnotations(idempotent_hint=True))
+    server.add_tool(die)
+    server.run()
 
 
 def text(words):
@@ -87,4 +91,4 @@ async def serve_unusual():
 
 
 if __name__ == "__main__":
-    usual.run() if sys.argv[1] == "usual" else anyio.run(serve_unusual)
+    serve_usual() if sys.argv[1] == "usual" else anyio.run(serve_unusual)

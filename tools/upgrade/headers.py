@@ -53,7 +53,9 @@ def _statements(tokens: list[str]) -> Iterator[list[str]]:
             continue
         statement.append(token)
         depth += _DEPTH.get(token, 0)
-        if depth == 0 and token == "}" and statement[(body := statement.index("{")) - 1] == ")":
+        if depth == 0 and token == "}" and statement[0] == "namespace":  # It holds only C++ conveniences.
+            statement = []
+        elif depth == 0 and token == "}" and statement[(body := statement.index("{")) - 1] == ")":
             yield statement[:body]  # An inline function ends without a semicolon.
             statement = []
 

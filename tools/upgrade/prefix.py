@@ -60,8 +60,8 @@ class Prefix:
             search = [f"-Wl,-rpath,{library.parent}"]
             # Unlike the newer kind of run path, this one also finds the libraries' own dependencies.
             inherited = ["-Wl,--disable-new-dtags"] if sys.platform == "linux" else []
-            ggml = library.parent.glob(f"libggml-base.{suffix}")
-            return [*map(str, [library, *ggml]), "-pthread", *search, *inherited]
+            others = (library.with_name(f"lib{name}.{suffix}") for name in ("mtmd", "ggml-base"))
+            return [*map(str, [library, *filter(Path.exists, others)]), "-pthread", *search, *inherited]
         raise UpgradeError(f"{self.path} holds no libllama.{suffix}")
 
     def _compiler(self, *arguments: str | Path, given: str = "") -> str:
@@ -82,7 +82,7 @@ def download_headers(pin: str, folder: Path) -> Prefix:
     output(sys.executable, "-m", "pip", "download", *options, f"{PACKAGE}=={pin}")
     with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
         for member in archive:
-            header = re.search(r"/llama\.cpp/(?:ggml/)?include/([\w-]+\.h)$", member.name)
+            header = re.search(r"/llama\.cpp/(?:include|ggml/include|tools/mtmd)/([\w-]+\.h)$", member.name)
             if header and (file := archive.extractfile(member)):
                 (prefix.include / header[1]).write_bytes(file.read())
     return prefix

@@ -11,7 +11,7 @@ from tools.upgrade.headers import TAGS, Declarations
 _LITERAL_OR_COMMENT = re.compile(
     r"""R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|//[^\n]*|/\*.*?\*/""", re.DOTALL
 )
-_INCLUDE = re.compile(r'#\s*include\s*[<"]((?:llama|ggml|gguf)[\w-]*(?<!-cpp)\.h)[>"]')
+_INCLUDE = re.compile(r'#\s*include\s*[<"]((?:llama|ggml|gguf|mtmd)[\w-]*(?<!-cpp)\.h)[>"]')
 _REFERENCE = re.compile(
     rf"(?P<member>\.|->)?(?P<tag>\b(?:{'|'.join(TAGS)})\s+)?\b(?P<name>[A-Za-z_]\w*)"
     r'(?:(?P<pointer>\s*\*)|(?P<quoted>"))?'

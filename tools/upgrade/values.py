@@ -34,10 +34,12 @@ def with_enum_values(prefix: Prefix, includes: str, declarations: Declarations) 
 
 
 def defaults(prefix: Prefix, includes: str, declarations: Declarations) -> Defaults:
-    """What each `..._default_params` function returns. This raises if the library cannot be run."""
+    """What each function that gives default parameters returns. This raises if the library cannot be run."""
     expressions, texts = {}, {}
     for declaration in declarations.values():
-        if match := re.match(r"(?:struct )?(\w+) (\w+_default_params)\((?:void)?\)", str(declaration)):
+        if match := re.match(
+            r"(?:struct )?(\w+) (\w+_(?:default_params|params_default))\((?:void)?\)", str(declaration)
+        ):
             key, call = f"struct {match[1]}", f"{match[2]}()"
             if key not in declarations:
                 raise UpgradeError(f"{call} returns {match[1]}, whose fields were not found")

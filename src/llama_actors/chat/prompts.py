@@ -1,20 +1,25 @@
 """Makes each round's prompt, and the grammar and parser for its reply, in worker threads."""
 
+import re
 import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from itertools import count
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llama_actors.actors.tasks import ThreadLimit, in_thread
 from llama_actors.chat.tools import Toolbox
+from llama_actors.chat.vision import Layout, Vision
 from llama_actors.constraints.constraint import Constraint, check, compose, json_grammar
 from llama_actors.engine.cache.index import common_length, pack
+from llama_actors.engine.protocol import Picture, ProjectorFile
 from llama_actors.errors import ContextOverflow
+from llama_actors.images import Image, check_images
 from llama_actors.llama.tokenizer import Tokenizer
-from llama_actors.messages import MOST_CHARACTERS, Message, as_dict, check_size, size_of
+from llama_actors.messages import MOST_CHARACTERS, Message, as_dict, check_size, pieces_of, size_of
 
 if TYPE_CHECKING:
     from llama_actors.chat.formats.format import Format
@@ -29,6 +34,7 @@ _LONG_CHARACTERS = 1 << 16
 _NEXT_TURN = (Message("assistant", "…"), Message("user", "…"))
 _SPARE_TOKENS = 1 << 16
 """A prompt is counted to its end if it has at most twice the context's tokens, and these."""
+_Images: TypeAlias = Sequence[tuple[Image, Layout]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +44,8 @@ class Prompt:
     """Where a later prompt is likely to part from this one."""
     position: "Position | None" = None
     """Where in the reply a chat's prompt ends."""
+    pictures: tuple[Picture, ...] = ()
+    projector: ProjectorFile | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +104,9 @@ def own_template(metadata: Mapping[str, str], tokenizer: Tokenizer) -> str | Non
 class Prompts:
     """Renders and tokenizes for one model. When a caller is cancelled, its work stops."""
 
+    vision: Vision
+    """Set once the model has opened."""
+
     def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
         self.tokenizer = tokenizer
         self.source = template
@@ -105,6 +116,8 @@ class Prompts:
         """Set once the model has opened, so that a prompt that cannot fit is refused early."""
         self.rewinds = True
         """Set then too. A model that cannot rewind needs a checkpoint wherever a later prompt will part."""
+        self._image_mark = str(secrets.randbelow(9 * 10**23) + 10**23)
+        """An image is this and its number while the template runs. No caller can know it."""
         # One at a time keeps requests in the order they were made. Long texts have a queue of their own.
         self._short, self._long = ThreadLimit(1), ThreadLimit(1)
         self.grammar_threads = ThreadLimit(4)
@@ -117,9 +130,11 @@ class Prompts:
     async def chat(self, messages: Sequence[Message], shaping: Shaping = PLAIN) -> Prompt:
         if not messages:
             raise ValueError("a chat needs at least one message")
+        check_images(images := [image for message in messages for image in message.images])
+        laid_out = list(zip(images, await self.vision.lay_out(images), strict=True)) if images else []
         # The event loop counts only far enough to choose a queue. The worker thread counts the rest.
         size = size_of((messages, shaping.schemas, shaping.variables), _LONG_CHARACTERS)
-        return await in_thread(lambda: self._chat(messages, shaping), self._queue_for(size))
+        return await in_thread(lambda: self._chat(messages, laid_out, shaping), self._queue_for(size))
 
     async def raw(self, prompt: str | list[int], *, special: bool = False) -> Prompt:
         if isinstance(prompt, str):
@@ -162,16 +177,49 @@ class Prompts:
         end_tokens = [text for text, token in control_ids.items() if token in self.tokenizer.end_tokens]
         return choose_format(self.source, control_ids, end_tokens)
 
-    def _chat(self, messages: Sequence[Message], shaping: Shaping) -> Prompt:
+    def _chat(self, messages: Sequence[Message], images: _Images, shaping: Shaping) -> Prompt:
         check_size((messages, shaping.schemas, shaping.variables))
+        messages = self._with_marks(messages) if images else messages
         if shaping.continue_final_message:
             text = self._render_unfinished(messages, shaping)
         else:
             text = self._render(messages, shaping)
-        if not (tokens := self._encode(text)):
-            raise ValueError("the chat template made an empty prompt of these messages")
+        tokens, pictures = self._encode_chat(text, images)
+        if not tokens or tokens[-1] < 0:
+            raise ValueError(
+                "the chat template made an empty prompt of these messages, or ended it on an image"
+            )
         position = "answer" if shaping.continue_final_message else self.format.layout.position(text)
-        return Prompt(tokens, self._boundaries(tokens, messages, shaping), position)
+        boundaries = self._boundaries(tokens, messages, images, shaping)
+        if not pictures:
+            return Prompt(tokens, boundaries, position)
+        # Another question about the same images parts from this one in the text after them.
+        after_images = pictures[-1].tiles[-1][1]
+        return Prompt(tokens, (*boundaries, after_images), position, pictures, self.vision.projector)
+
+    def _with_marks(self, messages: Sequence[Message]) -> list[Message]:
+        numbers = count()
+
+        def marked(message: Message) -> Message:
+            pieces = (
+                piece if isinstance(piece, str) else f"{self._image_mark}{next(numbers):04}"
+                for piece in pieces_of(message)
+            )
+            return replace(message, content="".join(pieces), images=())
+
+        return [marked(message) if message.images else message for message in messages]
+
+    def _encode_chat(self, masked: str, images: _Images) -> tuple[list[int], tuple[Picture, ...]]:
+        first, *rest = re.split(rf"{self._image_mark}(\d{{4}})", masked) if images else [masked]
+        if len(set(numbers := list(map(int, rest[::2])))) < len(images):
+            raise ValueError("the chat template leaves out a message that has an image")
+        tokens, pictures = self._encode(first), []
+        for number, text in zip(numbers, rest[1::2], strict=True):
+            image, layout = images[number]
+            pictures.append(layout.placed(image, len(tokens)))
+            tokens += layout.tokens
+            tokens += self._encode_text(text, len(tokens))
+        return tokens, tuple(pictures)
 
     def _render(self, messages: Sequence[Message], shaping: Shaping, *, opens_reply: bool = True) -> str:
         """The text is masked."""
@@ -209,7 +257,7 @@ class Prompts:
         return text
 
     def _boundaries(
-        self, tokens: list[int], messages: Sequence[Message], shaping: Shaping
+        self, tokens: list[int], messages: Sequence[Message], images: _Images, shaping: Shaping
     ) -> tuple[int, ...]:
         # The system prompt ends at the first end-of-turn token. What follows the last one is the
         # opening of the reply, which some templates write differently once the reply is history.
@@ -220,10 +268,10 @@ class Prompts:
         if not self.rewinds:
             # Many templates rewrite a turn's rounds of tools once another follows, so look ahead to that.
             with suppress(ValueError, ContextOverflow):
-                later = self._encode(self._render([*messages, *_NEXT_TURN], shaping))
+                later, _ = self._encode_chat(self._render([*messages, *_NEXT_TURN], shaping), images)
                 shared = common_length(pack(tokens), pack(later))
                 boundaries.add(max((at for at in ends if at <= shared), default=shared - 1))
-        return tuple(sorted(at for at in boundaries if at > 0))
+        return tuple(sorted(at for at in boundaries if at > 0 and max(tokens[at - 1 : at + 1]) >= 0))
 
     def _expect(self, prompt: Prompt, shaping: Shaping) -> Expectation:
         constraint = shaping.build_constraint() if shaping.build_constraint else None
@@ -241,11 +289,14 @@ class Prompts:
         return Expectation(constraint, grammar, parser, markers)
 
     def _encode(self, masked: str) -> list[int]:
-        def give_up_if_hopeless(tokens: int) -> None:
-            if tokens > 2 * self.context_size + _SPARE_TOKENS:
-                raise ContextOverflow(tokens, self.context_size, exact=False)
+        return self.tokenizer.with_bos(self._encode_text(masked, 0))
 
-        return self.tokenizer.with_bos(self.tokenizer.encode(masked, give_up_if_hopeless))
+    def _encode_text(self, masked: str, earlier_tokens: int) -> list[int]:
+        def give_up_if_hopeless(tokens: int) -> None:
+            if earlier_tokens + tokens > 2 * self.context_size + _SPARE_TOKENS:
+                raise ContextOverflow(earlier_tokens + tokens, self.context_size, exact=False)
+
+        return self.tokenizer.encode(masked, give_up_if_hopeless)
 
     def _queue_for(self, size: int) -> ThreadLimit:
         return self._long if size > _LONG_CHARACTERS else self._short

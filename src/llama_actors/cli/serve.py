@@ -99,6 +99,7 @@ def serve(
     draft_tokens: Annotated[int | None, _chat("The length of a draft, for mtp or prompt-lookup.")] = None,
     mtp_head: Annotated[Path | None, _chat("A sidecar GGUF, for mtp.")] = None,
     chat_template_file: Annotated[Path | None, _chat("A Jinja template in place of the model's.")] = None,
+    projector: Annotated[Path | None, _chat("The mmproj GGUF, if it is not beside the model.")] = None,
     adapter: Annotated[list[Path] | None, _chat("A LoRA GGUF. Repeat it for several.")] = None,
     cache_dir: Annotated[Path | None, _chat("A folder for idle state.")] = None,
     ram_cache_bytes: Annotated[int | None, _chat("Most idle state in RAM.")] = None,
@@ -127,6 +128,8 @@ def serve(
     sources = _by_name(models)
     if rpc_servers and len(sources) > 1:
         raise ValueError("--rpc-servers goes with one model, because each server takes one client at a time")
+    if projector and len(sources) > 1:
+        raise ValueError("--projector goes with one model; with several, put each projector beside its model")
     for_models = options.flags_among(context, ModelOptions) | {
         "max_queue": None,  # The application keeps the queue, for pools too.
         "speculation": _speculation(speculation, draft_tokens, mtp_head),
@@ -153,14 +156,12 @@ def serve(
             opened: dict[str, Any] = {}
             for name, source in sources.items():
                 with progress_bars() as show:
-                    path, embeds, given = await _plan(
-                        source, for_models, for_pools, cards[name], cards[None], show
-                    )
+                    embeds, given = await _plan(source, for_models, for_pools, cards[name], cards[None], show)
                     if memory_bytes:
-                        specs[name] = (EmbedderSpec if embeds else ModelSpec)(path, **given)
+                        specs[name] = (EmbedderSpec if embeds else ModelSpec)(source, **given)
                     else:
                         open_it = open_embedder if embeds else open_model
-                        opened[name] = await enter(open_it(path, progress=show, **given))
+                        opened[name] = await enter(open_it(source, progress=show, **given))
             yield await enter(open_models(specs, memory_bytes=memory_bytes)) if specs else opened, responses
 
     def announce(server: Server) -> None:
@@ -186,14 +187,14 @@ async def _plan(
     own_card: _Options,
     common_card: _Options,
     show: Callable[[Progress], object],
-) -> tuple[Path, bool, _Options]:
-    """The model's file, whether it is to be an embedder, and its options."""
+) -> tuple[bool, _Options]:
+    """Whether the model is to be an embedder, and its options."""
     hosting = parse_model_options(source, for_models).hosting  # A wrong flag shows before any download.
     files = await find_files(hosting, show)
     if not (own_card or only_embeds(files.vocabulary)):
-        return files.path, False, for_models | {"quantization": None}
+        return False, for_models
     card = own_card if is_reranker(files) else common_card | own_card
-    return files.path, True, for_pools | card | {"quantization": None}
+    return True, for_pools | card
 
 
 def _by_name(arguments: list[str]) -> dict[str, str]:

@@ -1,10 +1,18 @@
 """What an engine needs from a model. llama.cpp is one implementation, and a script is another."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from llama_actors.engine.grammar import GrammarCompiler
-from llama_actors.engine.protocol import ContextSettings, Limits, Logged, Sample, Sampling
+from llama_actors.engine.protocol import (
+    ContextSettings,
+    Limits,
+    Logged,
+    Picture,
+    ProjectorFile,
+    Sample,
+    Sampling,
+)
 
 Blob: TypeAlias = bytes | memoryview
 Entry: TypeAlias = tuple[int, Sequence[int], int]
@@ -16,6 +24,23 @@ Outcome: TypeAlias = Literal["done", "full", "interrupted"]
 
 class StateLost(Exception):
     """A copy, rewind or restore failed, and left its slot empty."""
+
+
+class Tile(Protocol):
+    """The embeddings of a picture, or of one part of it."""
+
+    @property
+    def causal(self) -> bool:
+        """If not, its rows must be decoded together."""
+
+
+class Encoder(Protocol):
+    """Encodes the tiles of one request, on one thread. Any other may cancel it."""
+
+    def encode(self, picture: Picture, tile: int) -> Tile | None:
+        """Gives `None` once it is cancelled."""
+
+    def cancel(self) -> None: ...
 
 
 class Backend(Protocol):
@@ -39,6 +64,9 @@ class Backend(Protocol):
 
     def run(self, entries: Sequence[Entry], masks: Masks) -> tuple[Outcome, list[list[Sample]]]:
         """Decode, then sample each entry for as long as the samples agree with its drafts."""
+
+    def run_tile(self, slot: int, tile: Any, count: int) -> Outcome:
+        """Decode so many more of a tile's rows. It is never interrupted, and needs no commit."""
 
     def commit(self, dropped: Sequence[int]) -> None:
         """Take this many drafts back from each entry of the last run."""
@@ -64,6 +92,15 @@ class Weights(Protocol):
 
     def grammars(self) -> GrammarCompiler:
         """Only after `open`. The first call is slow, so only those who use grammars pay."""
+
+    def lay_out(self, projector: ProjectorFile, width: int, height: int) -> tuple[list[int], bool]:
+        """The fields of `Measured`. This and an encoder raise `LoadError` for an unusable projector."""
+
+    def encoder(self, projector: ProjectorFile) -> Encoder: ...
+
+    @property
+    def encoding_pulse(self) -> int | None:
+        """A number that rises while a tile is being encoded, and `None` at other times."""
 
     def release_threads(self) -> None:
         """Free the cores that the calling thread's compute threads would go on spinning on."""

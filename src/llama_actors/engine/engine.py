@@ -12,6 +12,7 @@ from llama_actors.engine.grammar import Matcher
 from llama_actors.engine.protocol import (
     Cancel,
     ContextSettings,
+    Ending,
     Event,
     Forget,
     Output,
@@ -20,6 +21,9 @@ from llama_actors.engine.protocol import (
     Submit,
 )
 from llama_actors.engine.scheduler import Scheduler, Step
+from llama_actors.engine.threads import encodable
+from llama_actors.engine.tiles import Tiles
+from llama_actors.errors import LoadError
 
 
 class Compiled(NamedTuple):
@@ -28,7 +32,13 @@ class Compiled(NamedTuple):
     request: int
 
 
-EngineCommand: TypeAlias = Submit | Compiled | Cancel | Forget
+class Encoded(NamedTuple):
+    """Says that the future of a tile of this request's is done."""
+
+    request: int
+
+
+EngineCommand: TypeAlias = Submit | Compiled | Encoded | Cancel | Forget
 
 
 class Engine:
@@ -42,6 +52,7 @@ class Engine:
         settings: ContextSettings,
         emit: Callable[[Event], None],
         compile_grammar: Callable[[Submit], Future[Matcher]],
+        open_tiles: Callable[[Submit], Tiles],
         has_commands: Callable[[], bool],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
@@ -55,6 +66,7 @@ class Engine:
         self._scheduler = Scheduler(backend, cache, settings, lambda request: report(admitted=[request]))
         self._compile_grammar = compile_grammar
         self._compiling: dict[int, Future[Matcher]] = {}
+        self._open_tiles = open_tiles
         self._has_commands = has_commands
         self._clock = clock
         self._interrupt_lock = threading.Lock()
@@ -72,7 +84,7 @@ class Engine:
             self._scheduler.note_disturbance()
             match command:
                 case Submit():
-                    self._scheduler.submit(command)
+                    self._scheduler.submit(command, self._open_tiles(command) if command.pictures else None)
                     if command.grammar is not None:
                         self._compiling[command.request] = self._compile_grammar(command)
                 case Compiled(request) if request in self._compiling and self._compiling[request].done():
@@ -81,6 +93,12 @@ class Engine:
                         outputs += self._scheduler.end(request, "refused", str(error) or repr(error))
                     else:
                         self._scheduler.set_matcher(request, matcher.result())
+                case Encoded(request):
+                    if error := self._scheduler.encoding_failure(request):
+                        ending: Ending = "unloadable" if isinstance(error, LoadError) else "failed"
+                        outputs += self._scheduler.end(request, ending, encodable(str(error) or repr(error)))
+                    else:
+                        self.report(encoded_tiles=1)
                 case Cancel(request=request):
                     if compiling := self._compiling.pop(request, None):
                         compiling.cancel()
@@ -117,6 +135,9 @@ class Engine:
                 self._cache.mark_emptied(part.job)
         return True
 
+    def stop_encoding(self) -> None:
+        self._scheduler.stop_encoding()
+
     def notice_cancel(self, request: int) -> None:
         """Cut the current step short if nobody else needs it. The `Cancel` itself must follow."""
         with self._interrupt_lock:
@@ -134,6 +155,9 @@ class Engine:
             self._update_interrupt()
 
     def _run(self, step: Step) -> tuple[Outcome, list[list[Sample]]]:
+        if step.tile:
+            [part] = step.chunks
+            return self._backend.run_tile(part.job.slot_index, step.tile, part.rows), [[]]
         # Only plain attention survives an interrupted decode.
         interruptible = self._backend.limits.cache.rewinds and not step.streams
         with self._interrupt_lock:

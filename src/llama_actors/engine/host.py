@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from llama_actors.engine.backend import Weights
 from llama_actors.engine.cache.disk import SnapshotFolder
 from llama_actors.engine.cache.prefixes import PrefixCache
-from llama_actors.engine.engine import Compiled, Engine, EngineCommand
+from llama_actors.engine.engine import Compiled, Encoded, Engine, EngineCommand
 from llama_actors.engine.grammar import GrammarError, Matcher
 from llama_actors.engine.protocol import (
     Cancel,
@@ -20,6 +21,8 @@ from llama_actors.engine.protocol import (
     Command,
     Event,
     Forget,
+    Measure,
+    Measured,
     Open,
     Opened,
     Ping,
@@ -28,8 +31,11 @@ from llama_actors.engine.protocol import (
     WeightsSettings,
 )
 from llama_actors.engine.threads import WorkQueue, failure_and_traceback, start_thread
+from llama_actors.engine.tiles import Tiles
 
 _IDLE_SECONDS = 0.02
+_ENCODER = -1
+"""Stands for the projector among the engines' numbers."""
 _GRAMMAR_THREADS = 4
 """So that a grammar that takes seconds to compile does not hold up the others."""
 
@@ -116,6 +122,7 @@ class ThreadedHost:
 
     def _pong(self) -> None:
         pulses = {number: thread.pulse for number, thread in self._threads.copy().items()}
+        pulses[_ENCODER] = self._weights.encoding_pulse
         busy = {number: pulse for number, pulse in pulses.items() if pulse is not None}
         self._emit(Pong(self._weights.loaded_percent, busy))
 
@@ -123,6 +130,7 @@ class ThreadedHost:
 class ModelHost(ThreadedHost):
     def __init__(self, weights: Weights, settings: WeightsSettings, emit: Callable[[Event], None]) -> None:
         super().__init__(weights, emit)
+        self._measuring = WorkQueue("measuring")
         self._folder = None
         if settings.cache_dir is not None:
             path = Path(os.fsdecode(settings.cache_dir))
@@ -134,6 +142,8 @@ class ModelHost(ThreadedHost):
         """Never blocks. A command for an engine that has closed is dropped, but `Forget` reaches the disk."""
         if isinstance(command, Ping):
             self._pong()
+        elif isinstance(command, Measure):
+            self._measuring.add(partial(self._measure, command))
         elif isinstance(command, Open):
             self._threads[command.engine] = DecodeThread(command, self._weights, self._folder, self._relay)
         else:
@@ -144,9 +154,19 @@ class ModelHost(ThreadedHost):
 
     def join(self) -> None:
         """Also wait for the engines' snapshots to reach the disk."""
+        self._measuring.finish()
         super().join()
         if self._folder:
             self._folder.close()
+
+    def _measure(self, asked: Measure) -> None:
+        def work() -> None:
+            self._emit(
+                Measured(asked.number, *self._weights.lay_out(asked.projector, asked.width, asked.height))
+            )
+
+        if error := failure_and_traceback(work)[0]:
+            self._emit(Measured(asked.number, error=error))
 
     def _relay(self, event: Event) -> None:
         if isinstance(event, Closed):
@@ -161,6 +181,7 @@ class DecodeThread(ContextThread[Engine, EngineCommand]):
         self._settings = opening.settings
         self._folder = folder
         self._compiler = WorkQueue(f"grammars-{opening.engine}", _GRAMMAR_THREADS)
+        self._encoding = WorkQueue(f"images-{opening.engine}")
         super().__init__("decode", opening.engine, weights, emit)
 
     def send(self, work: EngineCommand | None = None) -> None:
@@ -179,7 +200,10 @@ class DecodeThread(ContextThread[Engine, EngineCommand]):
             for command in self._take_commands():
                 if isinstance(command, Forget) and self._folder:
                     self._folder.forget(command.owner)
+            if self._context:
+                self._context.stop_encoding()
             self._compiler.finish()
+            self._encoding.finish()
 
     def _decode(self) -> None:
         backend = self._weights.open(self._settings)
@@ -192,6 +216,7 @@ class DecodeThread(ContextThread[Engine, EngineCommand]):
             self._settings,
             self._emit,
             self._compile_later,
+            self._open_tiles,
             lambda: not self._inbox.empty(),
         )
         self._context = engine
@@ -214,6 +239,11 @@ class DecodeThread(ContextThread[Engine, EngineCommand]):
     def _take_commands(self, first: EngineCommand | None = None) -> list[EngineCommand]:
         taken = [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
         return [command for command in taken if command]
+
+    def _open_tiles(self, request: Submit) -> Tiles:
+        assert request.projector
+        in_background = partial(self._encoding.add, on_done=partial(self.send, Encoded(request.request)))
+        return Tiles(request.pictures, self._weights.encoder(request.projector), in_background)
 
     def _compile_later(self, request: Submit) -> Future[Matcher]:
         def compile_grammar() -> Matcher:

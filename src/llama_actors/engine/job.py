@@ -12,6 +12,7 @@ from llama_actors.engine.cache.index import pack
 from llama_actors.engine.cache.prefixes import Claim
 from llama_actors.engine.grammar import GrammarError, Matcher
 from llama_actors.engine.protocol import Ending, Output, Sample, Submit
+from llama_actors.engine.tiles import Tiles
 
 
 class TextAssembler:
@@ -91,9 +92,10 @@ MOST_FORCED_TOKENS = 512
 class Job(Claim):
     """Everything here follows from the tokens so far, which is why pausing and resuming are cheap."""
 
-    def __init__(self, request: Submit, arrival: int, backend: Backend) -> None:
+    def __init__(self, request: Submit, arrival: int, backend: Backend, tiles: Tiles | None = None) -> None:
         super().__init__(request.scope, request.owner, set(request.boundaries))
         self.request = request
+        self.tiles = tiles
         self.urgency = (-request.priority, arrival)
         """Lowest first."""
         self.leader: tuple[Job, int] | None = None
@@ -127,6 +129,10 @@ class Job(Claim):
         """Tokens to decode before the next can be sampled. A running stream has one."""
         return len(self.tokens) - self.computed
 
+    @property
+    def is_at_tile(self) -> bool:
+        return self.tokens[self.computed] < 0
+
     def load_tokens(self) -> None:
         """This is put off until admission, so that thousands of jobs can arrive in one step."""
         if not self.tokens:
@@ -136,7 +142,8 @@ class Job(Claim):
         """The sampler follows only the tokens that it chose itself, so after any others it starts anew."""
         sampling = self.request.sampling
         recent = self.tokens[max(len(self.tokens) - sampling.penalty_window, 0) :]
-        self._backend.start_sampling(self.slot_index, sampling, recent, self.produced)
+        text = [token for token in recent if token >= 0] if self.tiles else recent
+        self._backend.start_sampling(self.slot_index, sampling, text, self.produced)
 
     def constrain(self, drafts: list[int]) -> list[bytes]:
         """Cut the drafts to what the grammar allows, and return a mask for each sample, or none."""

@@ -91,7 +91,7 @@ class Pacer:
         self._best: CostModel | None = None
         self._quiet_seconds = 0.0
 
-    def pace(self, streams: int, depth: int) -> Pace:
+    def pace(self, streams: int, depth: int, *, interruptible: bool = True) -> Pace:
         """For a step with so many running streams, and a prompt of which `depth` tokens have been read."""
         if self._budget_seconds == math.inf:
             return Pace(self._batch_size - streams)
@@ -101,7 +101,7 @@ class Pacer:
             _FIXED_COSTS_BESIDE_STREAMS if streams else _FIXED_COSTS_ALONE
         )
         rows = self._beside(streams, self._best.rows_within(max(self._budget_seconds, least_seconds), depth))
-        if streams or not self._can_interrupt:
+        if streams or not (interruptible and self._can_interrupt):
             return Pace(rows)
         more = self._beside(
             streams, self._best.rows_within(self._quiet_seconds * _SHARE_OF_QUIET_TIME, depth)

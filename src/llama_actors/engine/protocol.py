@@ -177,6 +177,33 @@ class Close(Frame, frozen=True):
     engine: int
 
 
+class ProjectorFile(Struct, frozen=True):
+    path: bytes
+    signature: Signature
+    source: bytes | None = None
+    """The model's, if the projector was found by that. A machine that lacks the file looks there too."""
+    quantization: str | None = None
+
+
+class Measure(Frame, frozen=True):
+    """Ask how the projector lays out a picture of this size. The first one loads the projector."""
+
+    number: int
+    projector: ProjectorFile
+    width: int
+    height: int
+
+
+class Picture(Struct, frozen=True, array_like=True):
+    """An image file in a prompt. The rows of its tiles are negative tokens, which follow from its content."""
+
+    data: bytes
+    width: int
+    height: int
+    tiles: list[tuple[int, int]]
+    """Where each begins and ends in the prompt."""
+
+
 class Submit(Frame, frozen=True):
     engine: int
     request: int
@@ -195,6 +222,8 @@ class Submit(Frame, frozen=True):
     grammar: str | None = None
     markers: tuple[int, ...] = ()
     """Control tokens to write out as text, because the reply's parser looks for them."""
+    pictures: tuple[Picture, ...] = ()
+    projector: ProjectorFile | None = None
 
 
 class Cancel(Frame, frozen=True):
@@ -217,10 +246,11 @@ class Ping(Frame, frozen=True):
     pass
 
 
-Command: TypeAlias = Open | Close | Submit | Cancel | Forget | Ping
+Command: TypeAlias = Open | Close | Submit | Measure | Cancel | Forget | Ping
 
-Ending: TypeAlias = Literal["stop", "length", "cancelled", "failed", "refused"]
-"""The last two are when no token can be chosen, and when the grammar cannot be followed."""
+Ending: TypeAlias = Literal["stop", "length", "cancelled", "failed", "refused", "unloadable"]
+"""The last three are when the model fails it, when its grammar cannot be followed, and when its projector
+cannot be loaded."""
 Sample: TypeAlias = tuple[int, float, list[tuple[int, float]]]
 """A token, its logprob and the likeliest alternatives. The token is -1 if none could be chosen."""
 
@@ -256,6 +286,16 @@ class Report(Frame, frozen=True):
     paused: list[int] = []
     outputs: list[Output] = []
     prefilled_tokens: int = 0
+    encoded_tiles: int = 0
+
+
+class Measured(Frame, frozen=True):
+    number: int
+    tokens: list[int] = []
+    """Each row of the first tile is -1, of the next -2, and so on."""
+    causal: bool = True
+    """If not, a tile has to fit in one batch."""
+    error: str = ""
 
 
 class Opened(Frame, frozen=True):
@@ -287,4 +327,4 @@ class Logged(Frame, frozen=True):
     fields: dict[str, str | int] = {}
 
 
-Event: TypeAlias = Report | Opened | Closed | Pong | Logged
+Event: TypeAlias = Report | Measured | Opened | Closed | Pong | Logged

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from llama_actors.engine.backend import Backend, Entry, Masks
+from llama_actors.engine.backend import Backend, Entry, Masks, Tile
 from llama_actors.engine.cache.index import common_length
 from llama_actors.engine.cache.prefixes import PrefixCache
 from llama_actors.engine.grammar import Matcher
@@ -14,6 +14,7 @@ from llama_actors.engine.job import Job
 from llama_actors.engine.pacer import Pacer
 from llama_actors.engine.protocol import ContextSettings, Ending, Output, Sample, Submit
 from llama_actors.engine.speculation import Speculator
+from llama_actors.engine.tiles import Tiles
 
 MOST_OVERTAKES = 32
 """How many jobs in a row may go ahead of the one that has waited longest."""
@@ -172,6 +173,8 @@ class Step:
     started: list[tuple[int, int]] = field(default_factory=list)
     paused: list[int] = field(default_factory=list)
     gives_way: bool = False
+    tile: Tile | None = None
+    """If so, the step is only one chunk of this. Few models take text and images in one batch."""
 
     @property
     def parts(self) -> list[Part]:
@@ -196,11 +199,11 @@ class Scheduler:
         self._speculator = Speculator(backend, adaptive=settings.draft_tokens is None)
         self._jobs: dict[int, Job] = {}
         self._arrivals = count()
-        self._cache_was_full = False
+        self._cache_was_full = self._last_step_had_tile = False
 
-    def submit(self, request: Submit) -> None:
+    def submit(self, request: Submit, tiles: Tiles | None = None) -> None:
         """A request with a grammar joins the waiting line only at `set_matcher`."""
-        job = self._jobs[request.request] = Job(request, next(self._arrivals), self._backend)
+        job = self._jobs[request.request] = Job(request, next(self._arrivals), self._backend, tiles)
         self._cache.track(job)
         if request.grammar is None:
             self._admission.waiting.add(job)
@@ -217,6 +220,14 @@ class Scheduler:
         self._finish(job)
         return [job.end(Output(request, error=error), ending)]
 
+    def encoding_failure(self, request: int) -> BaseException | None:
+        return job.tiles.failure if (job := self._jobs.get(request)) and job.tiles else None
+
+    def stop_encoding(self) -> None:
+        for job in self._jobs.values():
+            if job.tiles:
+                job.tiles.cancel()
+
     def plan(self) -> Step:
         step = Step()
         if not (self._cache_was_full and any(job.slot for job in self._admission.admitted)):
@@ -224,12 +235,21 @@ class Scheduler:
         self._cache_was_full = False
         while not self._cache.make_room(max(len(streams := self._seated(streaming=True)), 1)):
             step.paused.append(self._admission.pause_least_urgent())
-        step.streams = [Part(job, [job.tokens[-1]]) for job in streams]
-        self._add_chunks(step)
-        for part in step.parts:
-            if not part.job.announced:
-                part.job.announced = True
-                step.started.append((part.job.request.request, part.job.computed))
+        prompts = sorted(self._seated(streaming=False), key=_prefill_order)
+        at_tiles, at_text = (
+            [job for job in prompts if job.is_at_tile],
+            [job for job in prompts if not job.is_at_tile],
+        )
+        if not (self._last_step_had_tile and (streams or at_text)):  # Tiles and text take turns.
+            self._add_tile(step, at_tiles, len(streams))
+        self._last_step_had_tile = step.tile is not None
+        if not step.tile:
+            step.streams = [Part(job, [job.tokens[-1]]) for job in streams]
+            self._add_chunks(step, at_text)
+        for job in (*(part.job for part in step.parts), *at_tiles):
+            if not job.announced:
+                job.announced = True
+                step.started.append((job.request.request, job.computed))
         return step
 
     def draft(self, step: Step) -> None:
@@ -265,7 +285,7 @@ class Scheduler:
     def commit(self, step: Step, outputs: list[Output]) -> None:
         """Put every sequence in order. Only after this may an ending be reported, or a slot reused."""
         dropped = [part.dropped for part in step.parts]
-        if any(dropped) or self._limits.drafter == "mtp":
+        if any(dropped) or (self._limits.drafter == "mtp" and not step.tile):
             self._backend.commit(dropped)
         for part in step.parts:
             self._cache.extend(part.job, part.rows - part.dropped)
@@ -295,12 +315,28 @@ class Scheduler:
         # In slot order, llama.cpp can more often reuse the last step's graph.
         return sorted(jobs, key=lambda job: job.slot_index)
 
-    def _add_chunks(self, step: Step) -> None:
+    def _add_tile(self, step: Step, jobs: list[Job], streams: int) -> None:
+        for job in jobs:
+            assert job.tiles
+            if (tile := job.tiles.ready_at(job.computed)) and not step.tile:
+                size = self._rows_to_next_stop(job)
+                if tile.causal:
+                    size = min(size, self._pacer.pace(streams, job.computed, interruptible=False).rows)
+                if not self._cache.make_room(size):
+                    size = self._cache.free_cells if tile.causal else 0
+                if size:
+                    step.tile, step.chunks = tile, [_chunk(job, size)]
+
+    def _rows_to_next_stop(self, job: Job) -> int:
+        edge = job.tiles and job.tiles.next_edge(job.computed)
+        return min(self._cache.next_stop(job), edge or len(job.tokens)) - job.computed
+
+    def _add_chunks(self, step: Step, jobs: list[Job]) -> None:
         """Each prompt in turn takes what is left of the step's time, at the cost of its own depth."""
         streams, share_left, sizes = len(step.streams), 1.0, {}
-        for job in sorted(self._seated(streaming=False), key=_prefill_order):
+        for job in jobs:
             pace = self._pacer.pace(streams, job.computed)
-            sizes[job] = min(round(share_left * pace.rows), self._cache.next_stop(job) - job.computed)
+            sizes[job] = min(round(share_left * pace.rows), self._rows_to_next_stop(job))
             share_left = max(share_left - sizes[job] / pace.rows, 0)
             step.gives_way |= pace.gives_way and sizes[job] > 0
         rows = min(streams + sum(sizes.values()), self._limits.batch_size)
@@ -310,13 +346,19 @@ class Scheduler:
             size = min(wanted, rows)
             job.steps_passed_over = 0 if size else job.steps_passed_over + 1
             if size:
-                step.chunks.append(Part(job, job.tokens[job.computed : job.computed + size].tolist()))
+                step.chunks.append(_chunk(job, size))
                 rows -= size
 
     def _finish(self, job: Job) -> None:
         del self._jobs[job.request.request]
         self._admission.remove(job)
         self._cache.untrack(job)
+        if job.tiles:
+            job.tiles.cancel()
+
+
+def _chunk(job: Job, size: int) -> Part:
+    return Part(job, job.tokens[job.computed : job.computed + size].tolist())
 
 
 def _prefill_order(job: Job) -> tuple[int, int, int]:

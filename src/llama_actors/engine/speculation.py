@@ -4,6 +4,7 @@ A guess never becomes output by itself: the request's own sampler has to choose 
 """
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from llama_actors.engine.backend import Backend
 from llama_actors.engine.cache.index import Tokens
@@ -33,7 +34,9 @@ def _continuation(tokens: Tokens, count: int) -> list[int]:
                 break
             if at % width == 0:
                 # A match close to the end means a loop, so what follows it repeats.
-                following = tokens[at // width + length :][:count].tolist()
+                following = list(
+                    takewhile((0).__le__, tokens[at // width + length :][:count])
+                )  # Not an image.
                 return (following * count)[:count]
     return []
 
@@ -60,6 +63,8 @@ class Speculator:
         probe = self._adaptive and self._steps % self._probe_interval == 0
         lengths = {}
         for job in streams:
+            if job.tiles and self._has_head:
+                continue  # The head has no tokens to read for an image, so it stops following there.
             lengths[job] = min(self._best_length(job, len(streams)), job.allowance - 1, spare_rows)
             spare_rows -= lengths[job]
         wanted = [(job, length or 1) for job, length in lengths.items() if length or probe]

@@ -169,6 +169,8 @@ class Round:
             generated=tuple(self._tokens),
             grammar=self._expectation.grammar,
             markers=self._expectation.markers,
+            pictures=self.prompt.pictures,
+            projector=self.prompt.projector,
         )
 
     def take(self, output: Output) -> None:

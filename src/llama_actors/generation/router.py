@@ -18,8 +18,11 @@ from llama_actors.engine.protocol import (
     ContextSettings,
     Forget,
     Gauges,
+    Measure,
+    Measured,
     Open,
     Output,
+    ProjectorFile,
     Report,
     Submit,
 )
@@ -39,7 +42,7 @@ from llama_actors.log import Logger
 log = Logger("llama_actors.model")
 
 _MOST_REMEMBERED = 1 << 16
-_FAILURES = {"failed": InvalidOutput, "refused": InvalidConstraint}
+_FAILURES = {"failed": InvalidOutput, "refused": InvalidConstraint, "unloadable": LoadError}
 _STEPS_TO_CLEAR = 2
 """The first token comes from the prompt, so only the second shows that a round can be decoded."""
 
@@ -139,6 +142,9 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         self._engines: dict[int, _DedicatedEngine] = {}
         self._engine_numbers = count(SHARED + 1)
         self._engines_changed = Signal()
+        self._measured: dict[int, Measured | None] = {}
+        self._projector_crashes: set[object] | None = set()
+        """The links that were lost while it loaded, until it has worked once."""
 
     # What a request's task does.
 
@@ -160,7 +166,41 @@ class Router(Dispatcher[ModelReplica, Ticket]):
                     await ticket.changed.wait()
         self._end(ticket)
 
+    async def measure(self, projector: ProjectorFile, width: int, height: int) -> Measured:
+        """Ask a replica how its projector lays out a picture."""
+        self._measured[number := next(_numbers)] = None
+        try:
+            while not (answer := self._measured[number]):
+                self.check_usable()
+                if len(self._projector_crashes or ()) > 1:
+                    raise LoadError("the model crashed twice while its projector was being loaded")
+                if serving := self.serving():
+                    await self._ask(
+                        min(serving, key=lambda one: one.load), Measure(number, projector, width, height)
+                    )
+                else:
+                    await self._engines_changed.wait()
+        finally:
+            del self._measured[number]
+        if answer.error:
+            raise LoadError(answer.error)
+        self._projector_crashes = None
+        return answer
+
+    async def _ask(self, replica: ModelReplica, question: Measure) -> None:
+        link = replica.link
+        replica.send(question)
+        while not (self._measured[question.number] or self.stopped) and replica.link is link:
+            await self._engines_changed.wait()
+        if self._projector_crashes is not None and not self._measured[question.number]:
+            self._projector_crashes.add(link)
+
     # What the model's actor reports.
+
+    def measured(self, answer: Measured) -> None:
+        if answer.number in self._measured:
+            self._measured[answer.number] = answer
+            self._engines_changed.notify()
 
     def receive(self, replica: ModelReplica, report: Report) -> None:
         def here(number: int) -> Ticket | None:
@@ -169,6 +209,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         replica.gauges.pop(report.engine, None)  # So that the latest comes last.
         replica.gauges[report.engine] = report.gauges
         self.totals["prefilled_tokens"] += report.prefilled_tokens
+        self.totals["encoded_tiles"] += report.encoded_tiles
         for admitted in filter(None, map(here, report.admitted)):
             replica.running.add(admitted)
             replica.movable.pop(admitted, None)
@@ -377,12 +418,13 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         """A session goes where its cache is. Other rounds go to the least loaded replica.
 
         The exception is a chat that its caller sends whole each time: it is known by its earlier prompt, and
-        follows that as long as there is a free slot.
+        follows that as long as there is a free slot. So does another question about the same images.
         """
         home = self._homes.get(ticket.session)
         if len(self.replicas) > 1 and home not in allowed:
             earlier = next(filter(self._homes.__contains__, self._turn_hashes(ticket)[-2::-1]), None)
             home = self._homes.pop(earlier, None)  # Used once, so that many branches of a chat spread out.
+            home = home or self._homes.get(_hash_of_images(ticket.command))
             home = home if home and home.load < home.slots else None
         if home and home in allowed:
             return home
@@ -396,7 +438,9 @@ class Router(Dispatcher[ModelReplica, Ticket]):
             return
         if ticket.session and (left := self._homes.get(ticket.session, replica)) is not replica:
             left.send(Forget(SHARED, ticket.session))  # Or it would later save its state over the newer.
-        for key in filter(None, [ticket.session, *self._turn_hashes(ticket)[-1:]]):
+        for key in filter(
+            None, [ticket.session, _hash_of_images(ticket.command), *self._turn_hashes(ticket)[-1:]]
+        ):
             self._homes[key] = replica
             self._homes.move_to_end(key)
         while len(self._homes) > _MOST_REMEMBERED:
@@ -419,6 +463,12 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         if (engine := self._engines[number]).replica is None:
             engine.replica = replica
             replica.send(Open(number, engine.settings))
+
+
+def _hash_of_images(command: Submit) -> int | None:
+    """Of the prompt up to the end of its last image."""
+    end = command.pictures[-1].tiles[-1][1] if command.pictures else 0
+    return hash((command.scope, *command.prompt[:end])) if end else None
 
 
 def _in_order(tickets: Iterable[Ticket]) -> list[Ticket]:

@@ -40,6 +40,8 @@ class HostingActor(Child[Handle], Generic[Handle, AnyReplica]):
 
     def __init__(self, hosting: Hosting, dispatcher: Dispatcher[AnyReplica, Any]) -> None:
         self.hosting = hosting
+        self.allocated_kv_bytes = 0
+        """What its KV caches take from the start. On Linux, one on the CPU grows as it is used."""
         self.budget = (hosting.max_restarts, hosting.period) if hosting.has_own_budget else None
         self._dispatcher = dispatcher
         self._supervisor: Supervisor | None = None
@@ -52,6 +54,10 @@ class HostingActor(Child[Handle], Generic[Handle, AnyReplica]):
     @abstractmethod
     def is_busy(self) -> bool:
         """Once it has opened: whether closing it would fail any work."""
+
+    @property
+    def is_draining(self) -> bool:
+        return False
 
     @abstractmethod
     def host_spec(self) -> HostSpec: ...

@@ -3,22 +3,26 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import anyio
 from msgspec.structs import replace
 
 from llama_actors.actors.tasks import in_thread, open_bare_task_group, stop_if_abandoned
-from llama_actors.engine.protocol import WeightsSettings
+from llama_actors.engine.protocol import ProjectorFile, WeightsSettings
 from llama_actors.hosting.options import Hosting
+from llama_actors.llama.projector import check_projector
 from llama_actors.llama.tokenizer import Tokenizer
-from llama_actors.llama.weights import Vocabulary, load_vocabulary, pin_files
-from llama_actors.progress import Progress
-from llama_actors.sources import check_gguf, resolve
+from llama_actors.llama.weights import Vocabulary, identity, load_vocabulary, pin_files, signature
+from llama_actors.progress import Progress, Report
+from llama_actors.sources import check_gguf, resolve, resolve_projector
 from llama_actors.sources.files import part_names
 from llama_actors.validation import absolute
 
 PROGRESS_SECONDS = 0.05
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +61,31 @@ class ModelFiles:
 
 
 async def find_files(hosting: Hosting, on_progress: Callable[[Progress], object]) -> ModelFiles:
+    return await _reporting(partial(_read, hosting), on_progress)
+
+
+async def find_projector(
+    files: ModelFiles, named: bytes | None, on_progress: Callable[[Progress], object]
+) -> tuple[ProjectorFile, str] | None:
+    """The one that was named, or else any beside the model, and its `identity`. It is not loaded."""
+
+    def find(report: Report) -> tuple[ProjectorFile, str] | None:
+        source, quantization = files.origin.source, files.origin.quantization
+        if named:
+            check_gguf(os.fsdecode(path := named))
+        elif found := resolve_projector(source, quantization=quantization, report=report):
+            path = absolute(found)
+        else:
+            return None
+        check_projector(path, files.metadata)
+        return ProjectorFile(
+            path, signature(path), None if named else os.fsencode(source), quantization
+        ), identity(path)
+
+    return await _reporting(find, on_progress)
+
+
+async def _reporting(work: Callable[[Report], Result], on_progress: Callable[[Progress], object]) -> Result:
     """Cancelling returns at once. The worker thread stops, and tidies up, at its next report."""
     latest: dict[str, Progress] = {}
 
@@ -75,13 +104,13 @@ async def find_files(hosting: Hosting, on_progress: Callable[[Progress], object]
 
     async with open_bare_task_group() as group:
         group.start_soon(keep_passing_on)
-        files = await in_thread(lambda: _read(hosting, report))
+        result = await in_thread(lambda: work(report))
         group.cancel_scope.cancel()
     pass_on()
-    return files
+    return result
 
 
-def _read(hosting: Hosting, report: Callable[[Progress], None]) -> ModelFiles:
+def _read(hosting: Hosting, report: Report) -> ModelFiles:
     parts = _parts_of(resolve(hosting.source, quantization=hosting.quantization, report=report))
     if hosting.weights.head:
         check_gguf(os.fsdecode(hosting.weights.head))

@@ -23,6 +23,7 @@ from llama_actors.engine.protocol import (
     Level,
     Limits,
     Logged,
+    ProjectorFile,
     Sampling,
     WeightsSettings,
 )
@@ -31,6 +32,7 @@ from llama_actors.llama import hardware
 from llama_actors.llama.abilities import probe
 from llama_actors.llama.fitting import LEAST_CACHE_TOKENS
 from llama_actors.llama.hardware import choose_gpus, room_for_cache
+from llama_actors.llama.projector import LazyProjector, PictureEncoder
 from llama_actors.llama.rpc import leaving_if_stalled
 from llama_actors.llama.weights import Loaded, check_files, identity, load_weights
 
@@ -87,6 +89,7 @@ class LlamaWeights:
         self._loaded: Loaded | None = None
         self._grammars_lock = threading.Lock()
         self._grammars: GrammarCompiler | None = None
+        self._projector: LazyProjector | None = None
         self._log: list[Logged] = []
 
     @property
@@ -100,7 +103,7 @@ class LlamaWeights:
         self._monitor.cancel()
 
     def unload(self) -> None:
-        self._loaded = self._grammars = None
+        self._loaded = self._grammars = self._projector = None
 
     def drain_log(self) -> list[Logged]:
         own, self._log = self._log, []
@@ -117,6 +120,18 @@ class LlamaWeights:
                 tokenize = partial(model.tokenize, special=False)
                 self._grammars = GrammarCompiler(pieces, model.control_tokens(), model.end_tokens(), tokenize)
             return self._grammars
+
+    def lay_out(self, projector: ProjectorFile, width: int, height: int) -> tuple[list[int], bool]:
+        assert self._projector
+        return self._projector.lay_out(projector, width, height)
+
+    def encoder(self, projector: ProjectorFile) -> PictureEncoder:
+        assert self._projector
+        return PictureEncoder(self._projector, projector)
+
+    @property
+    def encoding_pulse(self) -> int | None:
+        return projector.pulse if (projector := self._projector) else None
 
     def kernel_set(self) -> str | None:
         """The instruction set of our CPU kernels, if they are wanted and agree with llama.cpp's."""
@@ -154,6 +169,7 @@ class LlamaWeights:
             check_files(settings)
             context = self._open(loaded, settings)
             check_files(settings)  # The adapters were read just now.
+            self._projector = self._projector or _projector_for(loaded, context.limits, self._monitor)
             return context
 
     def _open(self, loaded: Loaded, settings: ContextSettings) -> LlamaContext:
@@ -249,6 +265,17 @@ class LlamaWeights:
             * (not abilities.shares),  # A memory with a stream for each slot saves their number.
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _projector_for(loaded: Loaded, limits: Limits, monitor: _native.LoadMonitor) -> LazyProjector:
+    def load(path: bytes, device: str) -> _native.Projector:
+        own = limits.kernels != "upstream"
+        return _native.Projector(
+            loaded.model, path, device=device, threads=limits.threads, own_kernels=own, monitor=monitor
+        )
+
+    local = (gpu.name for gpu in loaded.gpus if limits.gpu_layers and gpu.kind != "remote")
+    return LazyProjector(load, next(local, ""))
 
 
 def _parameters(settings: ContextSettings) -> _native.ContextParameters:

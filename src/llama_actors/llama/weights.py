@@ -115,6 +115,11 @@ def tensor_sizes(parts: tuple[bytes, ...]) -> dict[str, int]:
         return {name: size for part in parts for name, size in _native.tensor_sizes(part).items()}
 
 
+def header_values(path: bytes) -> dict[str, str]:
+    with _reading(path):
+        return _native.header_values(path)
+
+
 def only_embeds(vocabulary: Vocabulary) -> bool:
     """A pooling type is 0 for none, and -1 for unspecified, which some files hold as unsigned."""
     metadata = vocabulary.metadata()
@@ -178,21 +183,25 @@ def identity(path: bytes) -> str:
 
 def pin_files(settings: Settings) -> Settings:
     """Return settings under which a host refuses any of their files that changes from now on. This blocks."""
-    return replace(settings, signatures=tuple(map(_signature, settings.files)))
+    return replace(settings, signatures=tuple(map(signature, settings.files)))
 
 
 def check_files(settings: WeightsSettings | ContextSettings) -> None:
     for path, pinned in zip(settings.files, settings.signatures, strict=False):
-        if (found := _signature(path)) != pinned:
-            resized = f"it had {pinned[0]:,} bytes and now has {found[0]:,}"
-            raise LoadError(
-                f"{os.fsdecode(path)} has changed since the model was opened: "
-                f"{'its content differs' if found[0] == pinned[0] else resized}; "
-                "put the file back, or open the model again"
-            )
+        check_signature(path, pinned)
 
 
-def _signature(path: bytes) -> Signature:
+def check_signature(path: bytes, pinned: Signature) -> None:
+    if (found := signature(path)) != pinned:
+        resized = f"it had {pinned[0]:,} bytes and now has {found[0]:,}"
+        raise LoadError(
+            f"{os.fsdecode(path)} has changed since the model was opened: "
+            f"{'its content differs' if found[0] == pinned[0] else resized}; "
+            "put the file back, or open the model again"
+        )
+
+
+def signature(path: bytes) -> Signature:
     try:
         return os.path.getsize(path), zlib.crc32(_samples(path, count=1024, length=512))  # noqa: PTH202
     except OSError as error:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import math
 import os
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from types import MappingProxyType
@@ -14,15 +15,26 @@ from msgspec.structs import replace
 from llama_actors.actors import Child, ChildStatus, open_supervisor
 from llama_actors.actors.tasks import in_thread, open_bare_task_group, task_block
 from llama_actors.chat.prompts import CHATML, Prompts, own_template
-from llama_actors.engine.protocol import SHARED, Closed, Event, Limits, Open, Opened, Report
+from llama_actors.chat.vision import Vision
+from llama_actors.engine.protocol import (
+    SHARED,
+    Closed,
+    Event,
+    Limits,
+    Measured,
+    Open,
+    Opened,
+    ProjectorFile,
+    Report,
+)
 from llama_actors.errors import ActorCrashed, ActorStopped, LoadError
 from llama_actors.generation.answer import Responder
 from llama_actors.generation.observing import Observer
 from llama_actors.generation.options import sampling_defaults
 from llama_actors.generation.request import RequestGroup
 from llama_actors.generation.router import ModelReplica, Router, log
-from llama_actors.hosting.actor import HostingActor, Kind
-from llama_actors.hosting.files import ModelFiles, find_files
+from llama_actors.hosting.actor import SCRIPTS, HostingActor, Kind
+from llama_actors.hosting.files import ModelFiles, find_files, find_projector
 from llama_actors.hosting.link import Link, with_traceback
 from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.llama.weights import pin_files, why_it_cannot_generate
@@ -91,6 +103,8 @@ class ModelActor(HostingActor[Model, ModelReplica]):
         ):
             self.files = await find_files(self.hosting, self.show)
             await in_thread(self._check_files)
+            if self._settings.projector:  # One that is only found must not keep a model from reading text.
+                await self._find_projector()
             self._prompts = Prompts(self.files.tokenizer, self._chat_template())
             await self._prompts.warm_up()  # Not in the background, whose locks a fork would inherit held.
             async with open_bare_task_group() as self._chores:
@@ -108,6 +122,10 @@ class ModelActor(HostingActor[Model, ModelReplica]):
     def is_busy(self) -> bool:
         return bool(self._requests.live)
 
+    @property
+    def is_draining(self) -> bool:
+        return self._requests.is_draining
+
     def host_spec(self) -> ModelHostSpec:
         return ModelHostSpec(self.files.weights)
 
@@ -118,6 +136,8 @@ class ModelActor(HostingActor[Model, ModelReplica]):
         match event:
             case Report():
                 self._router.receive(replica, event)
+            case Measured():
+                self._router.measured(event)
             case Opened(engine, limits) if engine == SHARED:
                 if not self.has_opened:
                     self._make_handle(limits)
@@ -151,6 +171,12 @@ class ModelActor(HostingActor[Model, ModelReplica]):
         if template is CHATML:
             log.info("no chat template, so ChatML is used", path=str(self.files.path))
         return template
+
+    async def _find_projector(self) -> tuple[ProjectorFile, str] | None:
+        if self.files.weights.parts[0] in SCRIPTS:  # A script needs none.
+            return ProjectorFile(b"", (0, 0)), ""
+        show = self.hosting.progress or (lambda progress: None)
+        return await find_projector(self.files, self._settings.projector, show)
 
     def _check_files(self) -> None:
         if reason := why_it_cannot_generate(self.files.vocabulary):
@@ -195,6 +221,9 @@ class ModelActor(HostingActor[Model, ModelReplica]):
         )
         files, settings, replicas = self.files, self._settings, self.hosting.replicas
         self._prompts.context_size, self._prompts.rewinds = limits.context_size, limits.cache.rewinds
+        self._prompts.vision = Vision(self._find_projector, self._router.measure, limits.batch_size)
+        if not (limits.on_cpu and sys.platform == "linux"):
+            self.allocated_kv_bytes = limits.cache_size * limits.bytes_per_token * replicas
         self._router.end_tokens = files.tokenizer.end_tokens
         self._requests = RequestGroup(
             self._tasks, self._router.check_usable, limits.slots * replicas, settings.max_queue

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from itertools import count
 from typing import Annotated, Any, TypeAlias
@@ -30,6 +30,8 @@ AnySpec: TypeAlias = ModelSpec | EmbedderSpec
 
 _POLL_SECONDS = 0.1
 """A started turn needs no `use` block, so nothing announces its end."""
+_held: ContextVar[tuple[list["_Instance"], ...]] = ContextVar("held", default=())
+"""A list for each `use` block around the caller. It is emptied at the end, perhaps in another task."""
 
 
 @task_block
@@ -108,12 +110,17 @@ class _Instance:
     def is_idle(self) -> bool:
         return not (self.users or (self.handle and self.actor.is_busy))
 
+    @property
+    def has_left_service(self) -> bool:
+        """Its supervisor gave it up, or one of its users drained it."""
+        return self.handle is not None and (self.actor.is_stopped or self.actor.is_draining)
+
     def memory_bytes(self) -> int:
-        """A KV cache takes memory as it is first used, and does not give it back."""
+        """A KV cache never gives memory back."""
         if not isinstance(self.handle, Model):
             return self.listing.weights_bytes
         stats = self.handle.stats()
-        self._most_kv_bytes = max(self._most_kv_bytes, stats.kv_cache_bytes)
+        self._most_kv_bytes = max(self._most_kv_bytes, stats.kv_cache_bytes, self.actor.allocated_kv_bytes)
         return self.listing.weights_bytes + self._most_kv_bytes + stats.ram_cache_bytes
 
 
@@ -197,11 +204,13 @@ class ModelManager:
 
     def _available(self, name: str) -> _Instance | None:
         listing = self._listings[name]
-        if (instance := self._current.get(name)) and instance.handle and instance.actor.is_stopped:
-            self._retire(instance)  # Its supervisor gave it up.
+        if (instance := self._current.get(name)) and instance.has_left_service:
+            self._retire(instance)
         if name not in self._current and name not in self._swapping:
             self._current[name] = self._start(listing)
-        return None if (instance := self._current.get(name)) and instance.is_in_the_way else instance
+        instance = self._current.get(name)
+        is_nested = any(instance in held for held in _held.get())  # To wait would be to wait for itself.
+        return None if instance and instance.is_in_the_way and not is_nested else instance
 
     def _start(self, listing: _Listing) -> _Instance:
         if self._is_closed:
@@ -213,9 +222,11 @@ class ModelManager:
     @contextmanager
     def _using(self, instance: _Instance) -> Iterator[None]:
         instance.users += 1
+        _held.set((*filter(None, _held.get()), held := [instance]))
         try:
             yield
         finally:
+            held.clear()
             instance.users -= 1
             instance.last_used = next(self._uses)
             for other in self._to_close(0, instance.listing.name):  # Its caches may have grown.

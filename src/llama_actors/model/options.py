@@ -54,6 +54,7 @@ class ModelOptions(HostingOptions, total=False):
     """`None` is the same as leaving an option out. docs/model-options.md describes each."""
 
     chat_template: str | None
+    projector: StrPath | None
 
     context_size: _Tokens | None
     slots: Annotated[int, Meta(ge=1, le=256)] | None
@@ -92,6 +93,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     hosting: Hosting
     context: ContextSettings
     chat_template: str | None = None
+    projector: bytes | None = None
     max_queue: int | None = None
     store: Address | None = None
     max_dedicated_sessions: int = 8
@@ -102,7 +104,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 
 def parse_model_options(source: object, given: Mapping[str, Any]) -> ModelSettings:
     options = checked(
-        given, ModelOptions, unchecked={*UNCHECKED, "speculation", "adapters", "store", "cache_dir"}
+        given,
+        ModelOptions,
+        unchecked={*UNCHECKED, "speculation", "adapters", "store", "cache_dir", "projector"},
     )
     if options.get("context_size", 0) > options.get("cache_size", float("inf")):
         raise ValueError(
@@ -116,8 +120,8 @@ def parse_model_options(source: object, given: Mapping[str, Any]) -> ModelSettin
         options["store"] = parse_address(options["store"])
         options["cache_dir_is_default"] = "cache_dir" not in options
         options.setdefault("cache_dir", cache_root() / "snapshots")
-    if "cache_dir" in options:
-        options["cache_dir"] = absolute(options["cache_dir"])
+    for name in options.keys() & {"cache_dir", "projector"}:
+        options[name] = absolute(options[name])
     options["adapters"] = parse_adapters(options.get("adapters", ()))
     options["tensor_split"] = tuple(options.get("tensor_split", ()))
     hosting = parse_hosting(source, options := options | _speculation(options.get("speculation", "auto")))

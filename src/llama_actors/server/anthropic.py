@@ -1,14 +1,16 @@
 """Anthropic's Messages API."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from llama_actors import Message, ModelInfo, Reasoning, Text, ToolCall
+from llama_actors.messages import as_part, request_messages
 from llama_actors.replies import Part
 from llama_actors.server.bodies import (
+    FEW_TOOLS,
     MOST_MESSAGES,
     Effort,
     GenerationBody,
@@ -18,15 +20,30 @@ from llama_actors.server.bodies import (
 )
 from llama_actors.server.exchange import Exchange
 from llama_actors.server.generation import Generation, Writer
-from llama_actors.server.refusals import Json, Refusal
+from llama_actors.server.refusals import Json, Refusal, blaming
 from llama_actors.server.service import Service
 
+_MOST_BLOCKS = 3 * MOST_MESSAGES
 _SIGNATURE = "unsigned"
 """Clients send a thinking block back only if it has one. It is never checked."""
 
 
 class _Text(Struct, tag="text"):
     text: str
+
+
+class _Source(Struct):
+    type: str
+    media_type: str = ""
+    data: str = ""
+
+    def __post_init__(self) -> None:
+        if self.type != "base64":
+            raise ValueError("an image's source must be base64, since no URL is fetched and no file is read")
+
+
+class _Image(Struct, tag="image"):
+    source: _Source
 
 
 class _Thinking(Struct, tag="thinking"):
@@ -45,13 +62,13 @@ class _ToolUse(Struct, tag="tool_use"):
 
 class _ToolResult(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[_Text] | None = None
+    content: str | list[_Text | _Image] | None = None
     is_error: bool | None = None
 
 
 class _Turn(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
+    content: str | list[_Text | _Image | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
 
 
 class _Tool(Struct, kw_only=True):
@@ -88,7 +105,7 @@ class CountBody(GenerationBody, kw_only=True):
     messages: Annotated[list[_Turn], Meta(min_length=1, max_length=MOST_MESSAGES)]
     system: str | list[_Text] = ""
     stop_sequences: list[str] = []
-    tools: list[_Tool] = []
+    tools: Annotated[list[_Tool], FEW_TOOLS] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _ThinkingConfig = _ThinkingConfig("disabled")
     output_config: _OutputConfig = _OutputConfig()
@@ -105,13 +122,16 @@ class CountBody(GenerationBody, kw_only=True):
     speed: Any = None
 
     def __post_init__(self) -> None:
+        if sum(len(turn.content) for turn in self.messages if isinstance(turn.content, list)) > _MOST_BLOCKS:
+            raise Refusal(f"there are more blocks than the limit of {_MOST_BLOCKS:,}", field="messages")
         if self.thread is not None:  # The SDK's tool runner asks for one, and on this code does without.
             message = "thread is not supported; send all the messages each time"
             raise Refusal(message, field="thread", code="thread_unsupported_request")
 
     def conversation(self) -> list[Message]:
-        system = [Message("system", text)] if (text := _joined(self.system)) else []
-        return system + [message for turn in self.messages for message in _messages_of(turn)]
+        system = [{"role": "system", "content": _parts(self.system)}] if self.system else []
+        with blaming("messages"):
+            return request_messages([*system, *(one for turn in self.messages for one in _messages_of(turn))])
 
     def _settings(self, model: ModelInfo) -> Iterator[Setting]:
         yield from super()._settings(model)
@@ -144,32 +164,47 @@ class MessagesBody(CountBody, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)]
 
 
-def _joined(content: str | list[_Text] | None) -> str:
-    return "\n".join(block.text for block in content) if isinstance(content, list) else content or ""
+def _parts(content: str | Sequence[_Text | _Image]) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    return [
+        {"type": "text", "text": block.text}
+        if isinstance(block, _Text)
+        else as_part(block.source.media_type, block.source.data)
+        for block in content
+    ]
 
 
-def _messages_of(turn: _Turn) -> Iterator[Message]:
+def _messages_of(turn: _Turn) -> Iterator[Json]:
     """The results of calls are blocks of a user's turn here, and messages of their own in a chat."""
     blocks = [_Text(turn.content)] if isinstance(turn.content, str) else turn.content
-    texts, thoughts, calls = [], [], []
+    said, thoughts, calls = list[_Text | _Image](), [], []
     for block in blocks:
         match block, turn.role:
-            case _Text(), _:
-                texts.append(block)
+            case (_Text() as piece, _) | (_Image() as piece, "user"):
+                said.append(piece)
             case _Thinking(thought), "assistant":
                 thoughts.append(thought)
             case _RedactedThinking(), "assistant":
                 pass
             case _ToolUse(identifier, name, arguments), "assistant":
-                calls.append(ToolCall(name, arguments=arguments, id=identifier))
-            case _ToolResult(identifier, content, is_error), "user":
-                text = _joined(content)
-                yield Message("tool", f"Error: {text}" if is_error else text, tool_call_id=identifier)
+                calls.append({"id": identifier, "function": {"name": name, "arguments": arguments}})
+            case _ToolResult(identifier), "user":
+                yield {"role": "tool", "content": _result_of(block), "tool_call_id": identifier}
             case _:
                 kind = block.__struct_config__.tag
                 raise Refusal(f"a {kind} block cannot be in a turn of the role {turn.role}", field="messages")
-    if texts or turn.role == "assistant" or not blocks:
-        yield Message(turn.role, _joined(texts), reasoning="\n".join(thoughts), tool_calls=tuple(calls))
+    if said or turn.role == "assistant" or not blocks:
+        reply = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
+        yield {"role": turn.role, "content": _parts(said)} | reply
+
+
+def _result_of(result: _ToolResult) -> str | list[Json]:
+    blocks = result.content if isinstance(result.content, list) else [_Text(result.content or "")]
+    match blocks:
+        case [_Text(text), *rest] if result.is_error:
+            return _parts([_Text(f"Error: {text}"), *rest])
+    return _parts([_Text("Error: "), *blocks] if result.is_error else blocks)
 
 
 async def create_message(service: Service, exchange: Exchange) -> None:

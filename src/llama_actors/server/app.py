@@ -116,19 +116,17 @@ def application(service: Service) -> ASGIApp:
 
 
 async def _list_models(service: Service, exchange: Exchange) -> None:
-    names = list(service.catalog.kinds)
-    paging = {
-        "has_more": False,
-        "first_id": names[0] if names else None,
-        "last_id": names[-1] if names else None,
-    }
-    await exchange.respond({"object": "list", "data": list(map(service.catalog.describe, names))} | paging)
+    async with service.attending(exchange):
+        names = list(service.catalog.kinds)
+        first, last = (names[0], names[-1]) if names else (None, None)
+        listed = {"object": "list", "data": list(map(service.catalog.describe, names))}
+        await exchange.respond(listed | {"has_more": False, "first_id": first, "last_id": last})
 
 
 async def _show_model(service: Service, exchange: Exchange) -> None:
-    await exchange.respond(
-        service.catalog.describe(service.catalog.find(exchange.request.path_params["name"]))
-    )
+    async with service.attending(exchange):
+        name = service.catalog.find(exchange.request.path_params["name"])
+        await exchange.respond(service.catalog.describe(name))
 
 
 async def _show_metrics(service: Service, exchange: Exchange) -> None:
@@ -180,7 +178,6 @@ class _Endpoint:
             if self.route in _ALWAYS_ANSWERED:
                 return await handle(exchange)
             with service.in_flight():
-                await service.admit(exchange)
                 await handle(exchange)
         except ClientDisconnect:
             raise

@@ -11,10 +11,11 @@ from functools import cache
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import FieldInfo
 
 from llama_actors import ModelInfo
+from llama_actors.chat.tools import MAX_TOOLS
 from llama_actors.server.refusals import Json, Refusal
 
 Body = TypeVar("Body", bound=Struct)
@@ -23,6 +24,7 @@ _MOST_CONTAINERS = 300_000
 """Millions fit in a body, and making them would hold up the event loop for seconds."""
 MOST_CHOICES = 128
 MOST_MESSAGES = 10_000
+FEW_TOOLS = Meta(max_length=MAX_TOOLS)
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -154,7 +156,7 @@ def token_limit(tokens: int | None, field: str) -> Setting:
 def thinking_settings(
     model: ModelInfo, effort: Effort | None, field: str, template_variables: Json, wanted: bool | None = None
 ) -> Iterator[Setting]:
-    """Clients send these to any model, so one whose template has no switch or no levels thinks as it would."""
+    """Clients send these to any model, so one that has no switch or no levels thinks as it would."""
     variables = template_variables.copy()
     yield Setting("thinking", variables.pop("enable_thinking", None), "chat_template_kwargs")
     if (wanted := False if effort == "none" else wanted) in model.thinking:

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from llama_actors import Logprob, ModelInfo, Reasoning, Text, ToolCall
 from llama_actors.replies import Part
 from llama_actors.server.bodies import (
+    FEW_TOOLS,
     MOST_CHOICES,
     MOST_MESSAGES,
     Effort,
@@ -112,7 +113,7 @@ class ChatBody(_ChoicesBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
     response_format: _PlainText | _AnyObject | _BySchema | None = None
-    tools: list[Json] = []
+    tools: Annotated[list[Json], FEW_TOOLS] = []
     tool_choice: Literal["auto", "none", "required"] | _Function | _Allowed | None = None
     parallel_tool_calls: bool = True
     thinking: bool | None = None
@@ -159,7 +160,9 @@ class ChatBody(_ChoicesBody, kw_only=True):
                 yield from tool_settings(self.tools, choice)
         yield Setting("continue_final_message", self.continue_final_message, "continue_final_message")
         yield Setting("thinking", self.thinking, "thinking")
-        yield from thinking_settings(model, self.reasoning_effort, "reasoning_effort", self.chat_template_kwargs)
+        yield from thinking_settings(
+            model, self.reasoning_effort, "reasoning_effort", self.chat_template_kwargs
+        )
 
 
 async def chat(service: Service, exchange: Exchange) -> None:

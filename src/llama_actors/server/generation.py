@@ -180,7 +180,7 @@ async def _next_event(model: Model, events: AsyncIterator[Event]) -> Event:
         event = await anext(events)
     except InvalidOutput as error:
         # In every protocol, constrained output that is cut short is a reply like any other.
-        if error.reply and error.reply.finish_reason == "length":
+        if error.reply and (error.reply.finish_reason == "length" or error.reply.stop_string):
             return Done(error.reply)
         raise
     match event:

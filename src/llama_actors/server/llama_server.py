@@ -19,6 +19,7 @@ from llama_actors.server.refusals import Json, Refusal, blaming
 from llama_actors.server.service import Service
 
 _PIECES_PER_YIELD = 1024
+_MOST_PIECES = 1 << 20
 _MOST_EXTRA_FILES = 1024
 _INFILL_TOKENS = 2048
 """How much of the file around the cursor is kept. Three quarters of that may come before it."""
@@ -48,6 +49,8 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
 
 
 async def _with_pieces(model: Model, tokens: list[int]) -> list[object]:
+    if len(tokens) > _MOST_PIECES:
+        raise ValueError(f"with_pieces takes up to {_MOST_PIECES:,} tokens, and the text has {len(tokens):,}")
     described: dict[int, object] = {}
     for token in set(tokens):
         piece: str | list[int] = list(raw := model.token_bytes(token))
@@ -109,7 +112,7 @@ async def infill(service: Service, exchange: Exchange) -> None:
 
 
 async def _infill_prompt(model: Model, body: InfillBody, max_tokens: int) -> tuple[list[int], bool]:
-    """In llama-server's order, and cut as it cuts. Also whether anything was."""
+    """Laid out and cut as llama-server does, but with the start token first. Also whether anything was."""
     special, context_size = model.info.special_tokens, model.info.context_size
     if not special.keys() >= {"fim_prefix", "fim_suffix", "fim_middle"}:
         raise Refusal("this model has no tokens for filling in the middle", status=501)

@@ -5,7 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from llama_actors import ActorStopped, ContextOverflow, LlamaError, LoadError, Overloaded, StoreError
+from llama_actors import (
+    ActorStopped,
+    ContextOverflow,
+    InvalidOutput,
+    LlamaError,
+    LoadError,
+    Overloaded,
+    StoreError,
+)
 from llama_actors.log import Logger
 
 log = Logger("llama_actors.server")
@@ -51,6 +59,9 @@ def refusal_for(error: Exception) -> Refusal:
             return Refusal(str(error), status=429, code="overloaded")
         case ActorStopped():
             return Refusal(str(error), status=503, code="model_stopped")
+        case InvalidOutput():  # Its message quotes the reply, which no log may hold.
+            log.error("http request failed", error=type(error).__name__)
+            return Refusal(str(error), status=500)
     log.error("http request failed", exc_info=error)
     # A bug's message is not for clients, and nor are the paths and hosts that these two name.
     if isinstance(error, LoadError | StoreError):

@@ -102,20 +102,17 @@ class Service:
                 "the server stopped before this request could finish", status=503, code="model_stopped"
             )
 
-    async def admit(self, exchange: Exchange) -> None:
-        """A request that comes while the models load waits for them."""
-        if self.state == "loading":
-            began = time.perf_counter()
-            with self.limits.waiting_for(""):
-                while self.state == "loading":
-                    await self._changed.wait()
-            exchange.load_seconds += time.perf_counter() - began
-        if self.state == "draining":
-            refusal = Refusal(
-                "the server is draining, and takes no new work", status=503, code="model_stopped"
-            )
-            refusal.headers = {"connection": "close"}
-            raise refusal
+    @asynccontextmanager
+    async def attending(self, exchange: Exchange) -> AsyncIterator[None]:
+        """Wait for the models if they are loading. That and the block are cancelled if the client leaves."""
+        async with exchange.while_connected():
+            if self.state == "loading":
+                began = time.perf_counter()
+                with self.limits.waiting_for(""):
+                    while self.state == "loading":
+                        await self._changed.wait()
+                exchange.load_seconds += time.perf_counter() - began
+            yield
 
     @asynccontextmanager
     async def call(
@@ -130,7 +127,13 @@ class Service:
         self, exchange: Exchange, body_type: type[Body], kind: Kind = "generation"
     ) -> AsyncIterator[Body]:
         """The block is cancelled if the client leaves."""
-        async with self.limits.receive(exchange.request) as given, exchange.while_connected():
+        if self.state == "draining":
+            refusal = Refusal(
+                "the server is draining, and takes no new work", status=503, code="model_stopped"
+            )
+            refusal.headers = {"connection": "close"}
+            raise refusal
+        async with self.limits.receive(exchange.request) as given, self.attending(exchange):
             exchange.model = self.catalog.choose(
                 read_field("model", given.pop("model", None), str | None), kind
             )

@@ -14,7 +14,15 @@ from msgspec.structs import replace
 
 from llama_actors.engine.backend import Blob, Entry, Masks, Outcome
 from llama_actors.engine.grammar import GrammarCompiler
-from llama_actors.engine.protocol import ContextSettings, Limits, Logged, Sample, Sampling
+from llama_actors.engine.protocol import (
+    ContextSettings,
+    Limits,
+    Logged,
+    Picture,
+    ProjectorFile,
+    Sample,
+    Sampling,
+)
 from llama_actors.errors import LoadError
 from llama_actors.llama import hardware
 from llama_actors.messages import Message, Role
@@ -42,11 +50,13 @@ class Prompt(str):
     """The role and content of each. A prompt from `complete` has none."""
     tools: list[dict[str, Any]]
     """The OpenAI-style schemas of those on offer."""
+    images: list[bytes]
+    """The content of each, in order. In the text, one stands as `[image 640x480]`."""
 
     @classmethod
-    def _of(cls, tokens: Sequence[int]) -> Self:
+    def _of(cls, tokens: Sequence[int], pictures: Sequence[Picture] = ()) -> Self:
         prompt = cls(decode(tokens))
-        prompt.messages, prompt.tools = [], []
+        prompt.messages, prompt.tools, prompt.images = [], [], [picture.data for picture in pictures]
         start = None
         for at, token in enumerate(tokens):
             if token == END and start is not None:
@@ -61,7 +71,7 @@ class Prompt(str):
 
 
 def decode(tokens: Sequence[int]) -> str:
-    return b"".join(PIECES[token] for token in tokens).decode(errors="replace")
+    return b"".join(PIECES[token] for token in tokens if token >= 0).decode(errors="replace")
 
 
 def encode(text: str) -> list[int]:
@@ -172,6 +182,7 @@ class ScriptedWeights:
     """`replies` holds the tokens to write for each request, which gives its number as its seed."""
 
     loaded_percent = 100
+    encoding_pulse = None
 
     def __init__(self, replies: Mapping[int, list[int]], faults: Faults) -> None:
         self._replies = replies
@@ -188,12 +199,29 @@ class ScriptedWeights:
     def grammars() -> GrammarCompiler:
         return GrammarCompiler(PIECES, [START], [END], encode)
 
+    def lay_out(self, projector: ProjectorFile, width: int, height: int) -> tuple[list[int], bool]:
+        return [*encode(f"[image {width}x{height}"), -1, *encode("]")], True
+
+    def encoder(self, projector: ProjectorFile) -> "_Blank":
+        return _Blank()
+
     def release_threads(self) -> None: ...
     def cancel_load(self) -> None: ...
     def unload(self) -> None: ...
 
     def drain_log(self) -> list[Logged]:
         return []
+
+
+class _Blank:
+    """An encoder, and its tile."""
+
+    causal = True
+
+    def encode(self, picture: Picture, tile: int) -> Self:
+        return self
+
+    def cancel(self) -> None: ...
 
 
 class ScriptedContext:
@@ -223,6 +251,9 @@ class ScriptedContext:
         return "done", [
             [(next(self._unwritten[slot]), 0.0, [])] if samples else [] for slot, _, samples in entries
         ]
+
+    def run_tile(self, slot: int, tile: object, count: int) -> Outcome:
+        return "done"
 
     def draft(self, requests: Sequence[tuple[int, int, int]]) -> list[list[int]]:
         return [[] for _ in requests]

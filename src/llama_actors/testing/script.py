@@ -121,7 +121,7 @@ class _Replies:
 
     def assign(self, request: Submit) -> Submit:
         if request.request not in self._tokens:
-            self.prompts.append(prompt := Prompt._of(request.prompt))
+            self.prompts.append(prompt := Prompt._of(request.prompt, request.pictures))
             reply = spell(self._answer(prompt), prompt)
             if request.grammar:
                 self._check(reply, request.grammar)

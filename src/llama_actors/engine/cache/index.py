@@ -22,6 +22,10 @@ def pack(tokens: Iterable[int] = ()) -> Tokens:
 
 
 def common_length(a: Tokens, b: Tokens) -> int:
+    """It never ends part of the way through an image's tile, whose rows are negative tokens.
+
+    State cannot be cut there, and one token has too few bits to show that two images are the same.
+    """
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2
@@ -29,6 +33,9 @@ def common_length(a: Tokens, b: Tokens) -> int:
             low = middle
         else:
             high = middle - 1
+    if min([0, *a[low : low + 1], *b[low : low + 1]]) < 0:
+        while low and a[low - 1] < 0:
+            low -= 1
     return low
 
 

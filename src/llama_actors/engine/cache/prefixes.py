@@ -284,9 +284,7 @@ class PrefixCache:
         """Choose a slot, and save what it holds unless that is of no more use."""
         idle = [slot for slot in self._slots.all if not slot.busy]
         for slot in idle:
-            superseded = (
-                slot is source and len(slot.tokens) - length < _WORTH_KEEPING_TOKENS and not slot.paused
-            )
+            superseded = slot is source and not (_is_worth_keeping(slot.tokens, length) or slot.paused)
             if slot.owner == claim.owner and (slot.owner or superseded):
                 return slot
         slot = min(idle, key=lambda slot: (bool(slot.tokens), slot.last_used))
@@ -362,7 +360,8 @@ class PrefixCache:
         self._log(Logged("warning", "cached state dropped", {"reason": str(error)}))
 
     def _save_to_ram(self, slot: Slot) -> Snapshot | None:
-        wanted = slot.owner or slot.paused or self._slots.own_cells(slot) >= _WORTH_KEEPING_TOKENS
+        shared = len(slot.tokens) - self._slots.own_cells(slot)
+        wanted = slot.owner or slot.paused or _is_worth_keeping(slot.tokens, shared)
         if not (slot.tokens and wanted and (self._limits.ram_cache_bytes or self._folder)):
             return None
         self._ram.add(snapshot := self._snapshot(slot))
@@ -382,6 +381,11 @@ class PrefixCache:
 
     def _checkpoint_bytes(self) -> int:
         return sum(len(state) for slot in self._slots.all for state in slot.checkpoints.values())
+
+
+def _is_worth_keeping(tokens: Tokens, start: int) -> bool:
+    """Those from `start` on. Even a small image is slow to encode again."""
+    return len(tokens) - start >= _WORTH_KEEPING_TOKENS or min(tokens[start:], default=0) < 0
 
 
 def _end_of(segments: list[Segment]) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import anyio
 
-from llama_actors import ActorStopped, Message, Model, Session, StoreError, Turn
+from llama_actors import ActorStopped, Message, Model, Overloaded, Session, StoreError, Turn
 from llama_actors.actors.tasks import Signal
 from llama_actors.server.exchange import Exchange
 from llama_actors.server.generation import Generation, follow
@@ -51,6 +51,12 @@ class Follower:
             raise self.failure
 
 
+async def _abandon(turn: Turn[Any], chat: Session) -> None:
+    with suppress(ActorStopped):
+        await turn.cancel()
+        await chat.delete()
+
+
 class Background:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -73,9 +79,8 @@ class Background:
                     raise
                 try:
                     await self._service.responses.add(response.as_row(None))
-                except StoreError:
-                    await turn.cancel()
-                    await chat.delete()
+                except (StoreError, Overloaded):
+                    await _abandon(turn, chat)
                     raise
             return self._follow(exchange, Follower(response, turn), model, chat, held)
 
@@ -85,19 +90,25 @@ class Background:
         if follower := self._followers.get(id):
             return follower
         if record.ending:
-            return Follower(Response.of(record))
+            return Follower(await Response.of(record))
         exchange.model, name = record.head["model"], SESSION_PREFIX + id
+        if exchange.model not in self._service.catalog.kinds:
+            elsewhere = Follower(await Response.of(record))
+            elsewhere.failure = Refusal(
+                f"{exchange.model} is not served here", status=503, code="model_stopped"
+            )
+            return elsewhere
         async with AsyncExitStack() as held:
             model: Model = await held.enter_async_context(self._service.model_for(exchange))
             if await model.has_session(name):
                 try:
                     chat = await model.session(name)
-                    follower = Follower(Response.of(record), await chat.turn(id))
+                    follower = Follower(await Response.of(record), await chat.turn(id))
                 except KeyError:  # The session had just been erased, and so has been made again.
                     await chat.delete()
                 else:
                     return self._followers.get(id) or self._follow(exchange, follower, model, chat, held)
-        response = Response.of(await load(self._service, id))
+        response = await Response.of(await load(self._service, id))
         lost = Refusal("its turn is not in the store of its model", status=500)
         response.fail(lost, exchange.error_for(lost))  # It does nothing if the response has just ended.
         return Follower(response)
@@ -110,8 +121,13 @@ class Background:
         async def run(resources: AsyncExitStack) -> None:
             try:
                 async with resources:
-                    with self._service.in_flight():
-                        await self._see_through(exchange, follower, model, chat)
+                    try:
+                        with self._service.in_flight():
+                            await self._see_through(exchange, follower, model, chat)
+                    except Refusal:
+                        if follower.turn and not self._service.responses.outlive_server:
+                            await _abandon(follower.turn, chat)  # No other worker could carry it on.
+                        raise
             except Exception as error:
                 follower.failure = None if follower.response.ending else refusal_for(error)
             finally:
@@ -136,12 +152,14 @@ class Background:
         except (ActorStopped, StoreError):
             if not (record := await load(self._service, response.id)).ending:
                 raise
-            response.catch_up(record)  # Another worker saw the end first.
+            await response.catch_up(record)  # Another worker saw the end first.
             return
         except Exception as error:
             refusal = refusal_for(error)
             ending = failed(refusal, exchange.error_for(refusal))
         await self._service.responses.finish(response.as_row(ending))
+        if stored := await self._service.responses.get(response.id):  # Another worker's may have been first.
+            ending = decode(stored, Record).ending or ending
         response.finish(ending)
         follower.changed.notify()
         await chat.delete(keep_cache=True)  # The next response of its conversation begins with this one.

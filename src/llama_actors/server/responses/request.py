@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from llama_actors import Message, ModelInfo
 from llama_actors.messages import request_messages
 from llama_actors.server.bodies import (
+    FEW_TOOLS,
     MOST_MESSAGES,
     Effort,
     GenerationBody,
@@ -31,11 +32,15 @@ class _OutputText(Struct, tag="output_text"):
     text: str
 
 
+class _InputImage(Struct, tag="input_image"):
+    image_url: str
+
+
 class _Thought(Struct):
     text: str
 
 
-_Content: TypeAlias = str | list[_InputText | _OutputText]
+_Content: TypeAlias = str | list[_InputText | _OutputText | _InputImage]
 
 
 class _Message(Struct, tag="message"):
@@ -109,6 +114,8 @@ class _ReasoningConfig(Struct, frozen=True):
     effort: Effort | None = None
 
 
+_Label: TypeAlias = Annotated[str, Meta(max_length=2048)]
+
 _SHOWN = (
     "background",
     "instructions",
@@ -138,7 +145,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     store: bool = True
     background: bool = False
     max_output_tokens: int | None = None
-    tools: list[_Tool] = []
+    tools: Annotated[list[_Tool], FEW_TOOLS] = []
     tool_choice: Literal["auto", "none", "required"] | _Function | _Allowed = "auto"
     parallel_tool_calls: bool = True
     text: _TextConfig = _TextConfig()
@@ -146,7 +153,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     chat_template_kwargs: Json = {}
     include: list[str] = []
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
-    metadata: dict[str, str] = {}
+    metadata: Annotated[dict[_Label, _Label], Meta(max_length=64)] = {}
     truncation: str = "disabled"
 
     # These cannot change the result.
@@ -163,6 +170,8 @@ class ResponsesBody(GenerationBody, kw_only=True):
         allow_only(self, truncation="disabled")
         if self.background and not self.store:
             raise Refusal("a background response must be stored, or nobody could read it", field="store")
+        if self.background and self.n_predict == 0:
+            raise Refusal("a background response must have at least one token", field="n_predict")
 
     def shown(self) -> Json:
         return {name: msgspec.to_builtins(getattr(self, name)) for name in _SHOWN}
@@ -219,7 +228,7 @@ def _reply(items: list[Item]) -> Json:
     thoughts = (item.content or item.summary or () for item in items if isinstance(item, _Reasoning))
     return {
         "role": "assistant",
-        "content": "\n".join(_text(item.content) for item in items if isinstance(item, _Message)),
+        "content": [part for item in items if isinstance(item, _Message) for part in _parts(item.content)],
         "reasoning_content": "\n".join(thought.text for some in thoughts for thought in some),
         "tool_calls": [
             {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
@@ -231,10 +240,15 @@ def _reply(items: list[Item]) -> Json:
 
 def _other(item: Item) -> Json:
     if isinstance(item, _Result):
-        return {"role": "tool", "content": _text(item.output), "tool_call_id": item.call_id}
+        return {"role": "tool", "content": _parts(item.output), "tool_call_id": item.call_id}
     assert isinstance(item, _Message)
-    return {"role": item.role, "content": _text(item.content)}
+    return {"role": item.role, "content": _parts(item.content)}
 
 
-def _text(content: _Content) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+def _parts(content: _Content) -> list[Json]:
+    return [
+        {"type": "image_url", "image_url": part.image_url}
+        if isinstance(part, _InputImage)
+        else {"type": "text", "text": part.text}
+        for part in ([_InputText(content)] if isinstance(content, str) else content)
+    ]

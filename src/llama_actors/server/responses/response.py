@@ -9,6 +9,7 @@ import time
 from typing import Self
 
 import msgspec
+from anyio.lowlevel import checkpoint
 from msgspec import Struct
 
 from llama_actors import Message, Model, Reasoning, Reply, Text, ToolCall
@@ -24,6 +25,7 @@ ID = re.compile(r"resp_[0-9a-f]{32}")
 ITEM_ID = re.compile(r"(?:msg|rs|fc)_(?P<response>[0-9a-f]{32})_(?P<index>[0-9]{1,9})")
 
 _UNFINISHED = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None}
+_PARTS_PER_YIELD = 64
 _ANSWERED = ("completed", "incomplete")
 
 
@@ -64,14 +66,16 @@ class Response(Writer):
         return cls(head | {"model": model} | shown, sent)
 
     @classmethod
-    def of(cls, record: Record) -> Self:
+    async def of(cls, record: Record) -> Self:
         response = cls(record.head, record.sent)
-        response.catch_up(record)
+        await response.catch_up(record)
         return response
 
-    def catch_up(self, record: Record) -> None:
+    async def catch_up(self, record: Record) -> None:
         for emitted in record.parts[len(self._parts) :]:
             self.add(emitted.part)
+            if len(self._parts) % _PARTS_PER_YIELD == 0:
+                await checkpoint()
         if record.ending:
             self.finish(record.ending)
 

@@ -8,6 +8,7 @@ from anyio.lowlevel import checkpoint
 from msgspec import Meta, Struct
 
 from llama_actors import Message
+from llama_actors.messages import MOST_CHARACTERS
 from llama_actors.server.exchange import Exchange
 from llama_actors.server.generation import Generation
 from llama_actors.server.refusals import Json, Refusal
@@ -69,11 +70,11 @@ class Responses:
             query = msgspec.convert(dict(exchange.request.query_params), _Query, strict=False)
         except msgspec.ValidationError as error:
             raise Refusal(f"the query is not valid: {error}") from None
-        async with exchange.while_connected():
+        async with self._service.attending(exchange):
             await _show(exchange, await self._background.find(exchange, _id_in(exchange)), query)
 
     async def cancel(self, exchange: Exchange) -> None:
-        async with exchange.while_connected():
+        async with self._service.attending(exchange):
             follower = await self._background.find(exchange, _id_in(exchange))
             if not follower.response.head["background"]:
                 raise Refusal("only a background response can be cancelled; disconnect to cancel any other")
@@ -81,11 +82,13 @@ class Responses:
             await exchange.respond(follower.response.as_json())
 
     async def delete(self, exchange: Exchange) -> None:
-        if not (await load(self._service, id := _id_in(exchange))).ending:
-            with suppress(Refusal):  # It is deleted even if its model is no longer served.
-                await (await self._background.find(exchange, id)).cancel()
-        await self._service.responses.delete(id)
-        await exchange.respond({"id": id, "object": "response", "deleted": True})
+        async with self._service.attending(exchange):
+            record = await load(self._service, id := _id_in(exchange))
+            if not record.ending:
+                with suppress(Refusal):  # It is deleted even if its model is no longer served.
+                    await (await self._background.find(exchange, id)).cancel()
+            await self._service.responses.delete(id)
+            await exchange.respond({"id": id, "object": "response", "deleted": True})
 
     async def _conversation(self, body: ResponsesBody) -> tuple[list[Message], list[Message]]:
         """What this request adds, and all that the model is to read. Instructions are not carried over."""
@@ -106,13 +109,17 @@ class Responses:
 
     async def _without_references(self, items: list[Item]) -> list[Item]:
         outputs: dict[str, list[Json]] = {}
+        size = 0
 
         async def resolved(id: str) -> Item:
+            nonlocal size
             if found := ITEM_ID.fullmatch(id):
                 if (owner := f"resp_{found['response']}") not in outputs:
-                    outputs[owner] = Response.of(await load(self._service, owner, "input")).output
-                    await checkpoint()
+                    outputs[owner] = (await Response.of(await load(self._service, owner, "input"))).output
                 for item in read_items(outputs[owner][int(found["index"]) :][:1]):
+                    if (size := size + len(msgspec.json.encode(item))) > MOST_CHARACTERS:
+                        message = f"the items referred to exceed the limit of {MOST_CHARACTERS:,} characters"
+                        raise Refusal(message, field="input")
                     return item
             raise Refusal(f"there is no item with the id {id!r}", status=404, field="input", code="not_found")
 

@@ -7,9 +7,10 @@ from typing import Annotated, NamedTuple, TypeAlias
 
 from msgspec import Meta
 
-from llama_actors.sessions.store import open_store
+from llama_actors.errors import Overloaded
+from llama_actors.sessions.store import Store, open_store
 from llama_actors.sessions.store.address import parse_address
-from llama_actors.sessions.store.database import Database, Transaction
+from llama_actors.sessions.store.database import Transaction
 from llama_actors.validation import StrPath, converted
 
 SESSION_PREFIX = "responses/"
@@ -53,7 +54,7 @@ async def open_response_store(store: StrPath) -> AsyncIterator[ResponseStore]:
     """
     async with open_store(parse_address(store)) as opened:
         responses = ResponseStore()
-        responses._rows = _InDatabase(opened.database)
+        responses._rows = _InDatabase(opened)
         yield responses
 
 
@@ -62,11 +63,16 @@ def rows_of(store: ResponseStore) -> "Rows":
 
 
 class _InMemory:
+    outlive_server = False
+
     def __init__(self, memory_bytes: int) -> None:
         self._room = memory_bytes
         self._rows = OrderedDict[str, Row]()
 
     async def add(self, row: Row) -> None:
+        """One that has not ended cannot be dropped, so only the first of them may go past the budget."""
+        if self._room < 0 and not row.ended:
+            raise Overloaded("the responses that are under way have filled the memory for responses")
         self._put(row)
 
     async def finish(self, row: Row) -> None:
@@ -102,11 +108,14 @@ class _InMemory:
 
 
 class _InDatabase:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    outlive_server = True
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._database = store.database
 
     async def add(self, row: Row) -> None:
-        def write(transaction: Transaction) -> None:
+        def write(transaction: Transaction) -> list[str]:
             transaction.run(
                 "INSERT INTO responses (id, previous, ended, messages, record, expires) "
                 "VALUES (?, ?, ?, ?, ?, {now} + ?)",
@@ -115,11 +124,10 @@ class _InDatabase:
             query = "SELECT id FROM responses WHERE expires < {now} LIMIT ?"
             if expired := transaction.column(query, _PRUNED_AT_ONCE):
                 transaction.run("DELETE FROM responses WHERE id {among}", expired)
-                transaction.run(
-                    "DELETE FROM sessions WHERE name {among}", [SESSION_PREFIX + id for id in expired]
-                )
+            return expired
 
-        await self._database.run(write, "write")
+        for id in await self._database.run(write, "write"):
+            await self._store.delete(SESSION_PREFIX + id)
 
     async def finish(self, row: Row) -> None:
         statement = "UPDATE responses SET ended = 1, messages = ?, record = ? WHERE id = ? AND ended = 0"
@@ -147,6 +155,7 @@ class _InDatabase:
         return messages
 
     async def delete(self, id: str) -> None:
+        await self._store.delete(SESSION_PREFIX + id)  # First, since only the response leads to it.
         statement = "DELETE FROM responses WHERE id = ?"
         await self._database.run(lambda transaction: transaction.run(statement, id), "erase")
 
