@@ -2,7 +2,8 @@ import pytest
 
 from llama_actors import ContextOverflow, Message, Overloaded, open_model
 from llama_actors.chat.prompts import Prompt
-from llama_actors.sessions.transcript import Change, Transcript, TurnInfo, Update, trimmed_window
+from llama_actors.sessions.transcript import Change, Transcript, TurnInfo, Update
+from llama_actors.sessions.window import trimmed_window
 from llama_actors.testing import Script
 from tests.support.driving import GREEDY, assert_same, fresh, open_tiny
 from tests.support.tiny import words

@@ -51,7 +51,7 @@ class Mailbox(Generic[Item]):
     __slots__ = ("_getters", "_items", "_putters", "_reason", "_size")
 
     def __init__(self, size: int) -> None:
-        check_size(size)
+        _check_size(size)
         self._size = size
         self._items: deque[Item] = deque()
         self._putters = _Waiters()
@@ -113,7 +113,7 @@ class Mailbox(Generic[Item]):
             raise afresh(self._reason)
 
 
-def check_size(size: int) -> None:
+def _check_size(size: int) -> None:
     if not size >= 1:
         raise ValueError(f"a mailbox's size must be 1 or more, not {size!r}")
 
@@ -179,7 +179,7 @@ class ActorSpec(Generic[Message, Answer]):
     mailbox_size: int = 64
 
     def __post_init__(self) -> None:
-        check_size(self.mailbox_size)
+        _check_size(self.mailbox_size)
 
     def build(self) -> Child[ActorRef[Message, Answer]]:
         return _ActorChild(self)

@@ -133,7 +133,7 @@ class PoolReplica(Replica[Batch]):
         self.busy: dict[int, tuple[Batch, list[int]]] = {}
         """Each busy worker's batch, and the workers that sit idle while it uses their threads."""
         self.may_be_dead = False
-        """Another has died since it last spoke. They may have died together, as on one machine."""
+        """Another replica has died since this one last answered a ping. They may share a machine."""
 
     def count_active(self) -> int:
         return sum(len(batch.rows) for batch in self.running)

@@ -44,10 +44,8 @@ class CostModel:
 
     def rows_within(self, seconds: float, depth: int) -> int:
         """Each row attends to `depth` cells, and to the rows before it."""
-        spare, first_row = (
-            max(seconds / self.row_seconds - self.fixed_rows, 0),
-            1 + depth / self.cells_per_row,
-        )
+        spare = max(seconds / self.row_seconds - self.fixed_rows, 0)
+        first_row = 1 + depth / self.cells_per_row
         return int(2 * spare / (first_row + math.sqrt(first_row**2 + 2 * spare / self.cells_per_row)))
 
     def learn(self, rows: int, cells: int, seconds: float) -> None:

@@ -141,10 +141,11 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         self._choices = count(1)
         self._engines: dict[int, _DedicatedEngine] = {}
         self._engine_numbers = count(SHARED + 1)
-        self._engines_changed = Signal()
+        self._changed = Signal()
+        """A replica or a dedicated engine has come or gone, or a picture has been measured."""
         self._measured: dict[int, Measured | None] = {}
         self._projector_crashes: set[object] | None = set()
-        """The links that were lost while it loaded, until it has worked once."""
+        """The links that were lost while the projector loaded. `None` once it has loaded anywhere."""
 
     # What a request's task does.
 
@@ -179,7 +180,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
                         min(serving, key=lambda one: one.load), Measure(number, projector, width, height)
                     )
                 else:
-                    await self._engines_changed.wait()
+                    await self._changed.wait()
         finally:
             del self._measured[number]
         if answer.error:
@@ -191,7 +192,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         link = replica.link
         replica.send(question)
         while not (self._measured[question.number] or self.stopped) and replica.link is link:
-            await self._engines_changed.wait()
+            await self._changed.wait()
         if self._projector_crashes is not None and not self._measured[question.number]:
             self._projector_crashes.add(link)
 
@@ -200,7 +201,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
     def measured(self, answer: Measured) -> None:
         if answer.number in self._measured:
             self._measured[answer.number] = answer
-            self._engines_changed.notify()
+            self._changed.notify()
 
     def receive(self, replica: ModelReplica, report: Report) -> None:
         def here(number: int) -> Ticket | None:
@@ -228,7 +229,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         replica.slots = slots
         while replica.to_forget:
             replica.send(Forget(SHARED, replica.to_forget.pop()))
-        self._engines_changed.notify()
+        self._changed.notify()
         self._send_held()
         self._use_room()
 
@@ -240,7 +241,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
                 engine.losses += 1
                 if engine.losses > 1 and not engine.has_opened:  # Its settings may be the cause.
                     engine.failure = "the model crashed twice while this session's context was being made"
-        self._engines_changed.notify()
+        self._changed.notify()
 
         running = _in_order(replica.running)
         if crash and not replica.restarts_left:
@@ -250,7 +251,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
     def engine_opened(self, number: int) -> None:
         if (engine := self._engines.get(number)) and engine.replica:
             engine.is_open = engine.has_opened = True
-            self._engines_changed.notify()
+            self._changed.notify()
 
     def engine_closed(self, replica: ModelReplica, event: Closed) -> None:
         """A dedicated engine. Whatever it was doing, it was doing for its session's one round."""
@@ -267,7 +268,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
             for ticket in own:
                 ticket.error = LoadError(event.error)
         engine.replica, engine.is_open = None, False
-        self._engines_changed.notify()
+        self._changed.notify()
         self._take_back(own, culprit)
 
     def stop(self, reason: ActorStopped) -> None:
@@ -291,13 +292,13 @@ class Router(Dispatcher[ModelReplica, Ticket]):
             if serving := self.serving():
                 held = Counter(other.replica for other in self._engines.values())
                 self._open_on(number, min(serving, key=lambda replica: (held[replica], replica.load)))
-            await self._engines_changed.wait()
+            await self._changed.wait()
 
     async def remove_engine(self, number: int) -> None:
         if replica := self._replica_of(number):
             replica.send(Close(number))
         while self._replica_of(number):
-            await self._engines_changed.wait()
+            await self._changed.wait()
         del self._engines[number]
 
     def forget(self, session: str, keep: list[int], engine: int = SHARED) -> None:
@@ -354,6 +355,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
             self._clear(ticket, replica)
 
     def _clear(self, ticket: Ticket, replica: ModelReplica) -> None:
+        """It is making progress, so earlier crashes no longer count against it."""
         if ticket in self.suspects and not replica.restarts_left:
             return  # The next crash would be the last, so it has to be proof.
         ticket.is_cleared, ticket.strikes = True, 0
@@ -361,7 +363,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
             self._send_held()
 
     def _spare_replica(self, running: list[Ticket], crash: Crash) -> None:
-        """This crash would end a replica. It is free if some round may yet prove to be at fault."""
+        """This crash would spend the last of a replica's budget. Refund it if a round may be at fault."""
         unexplained = {past for ticket in self.tickets.values() if ticket.strikes for past in ticket.crashes}
         # One that was at earlier crashes too may be causing one after every few tokens.
         recurring = [ticket for ticket in running if len(ticket.crashes) >= Ticket.strikes_to_run_alone]
@@ -383,6 +385,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         self._send_held()
 
     def _release(self, ticket: Ticket) -> None:
+        """Take it from its replica. Unless `_end` follows, its task submits it again."""
         if replica := ticket.replica:
             for group in (replica.work, replica.running, replica.leaving):
                 group.discard(ticket)

@@ -142,6 +142,7 @@ class ThreadLink(Link):
 
 HANG_SECONDS = 30
 TICKS = 10
+"""How many times a host is checked within the time that it may be silent."""
 
 
 class Watchdog:

@@ -34,6 +34,7 @@ class Work:
     """Something that a replica computes, and that may be what crashes it."""
 
     strikes_to_run_alone: ClassVar[int]
+    """With so many it is a suspect. One more, with nothing else running, makes it the culprit."""
     strikes = 0
     """The crashes that count against it."""
     is_cleared = False

@@ -59,7 +59,7 @@ class Home:
     lease_seconds: float
     idle_seconds: float
     sessions: WeakValueDictionary[str, "OpenSession"] = field(default_factory=WeakValueDictionary)
-    """One that sleeps is here only for as long as the application has its handle."""
+    """By name. One that sleeps is here only for as long as the application has its handle."""
     dedicated: set["OpenSession"] = field(default_factory=set)
     leaseholders: dict[Request, Lease] = field(default_factory=dict)
     idle: OrderedDict["OpenSession", float] = field(default_factory=OrderedDict)
@@ -143,7 +143,8 @@ class OpenSession:
         self._line = OrderedDict[Request, None]()
         self._tool_streams: set[Request] = set()
         """Those in the line that cannot finish unless their reader goes on reading."""
-        self._is_in_stores_line = False
+        self._has_lease_row = False
+        """Whether the first in line holds the lease or waits for it, so that there is a row to release."""
         self._stopped: ActorStopped | None = None
 
     async def start(self, load: Callable[[], Awaitable[Transcript]]) -> None:
@@ -261,8 +262,8 @@ class OpenSession:
             return await handler(request)
         finally:
             self.home.leaseholders.pop(request, None)
-            if self._is_in_stores_line and next(iter(self._line)) is request:
-                self._is_in_stores_line = False
+            if self._has_lease_row and next(iter(self._line)) is request:
+                self._has_lease_row = False
                 with anyio.CancelScope(shield=True), suppress(StoreError):  # It will expire.
                     await self.home.store.release(self.lease)
             del self._line[request]
@@ -288,7 +289,7 @@ class OpenSession:
             await checkpoint_if_cancelled()
             known = self.transcript.revision
             update, is_held = await self.home.store.acquire(self.name, self.transcript, self.lease)
-            self._is_in_stores_line = update is not None
+            self._has_lease_row = update is not None
             await self._apply(update, known)
             if is_held:
                 self.home.leaseholders[request] = self.lease
@@ -310,14 +311,14 @@ class OpenSession:
                 await self.refresh()
             raise
         except StoreError:
-            self._is_in_stores_line = False  # Releasing would only fail as well. The lease will expire.
+            self._has_lease_row = False  # Releasing would only fail as well. The lease will expire.
             raise
         except Exception as error:
             assert self.actor
             self.transcript.revision = -1
             self.actor.stop(error)
             raise ActorCrashed(f"session {self.name!r} crashed: {error!r}") from error
-        self._is_in_stores_line = False
+        self._has_lease_row = False
         await self._apply(update, known)
 
     async def _apply(self, update: Update | None, known_revision: int) -> None:

@@ -1,4 +1,4 @@
-"""This worker's copies of started turns' journals, kept level with the store in both directions.
+"""This worker's copies of started turns' journals, kept in step with the store in both directions.
 
 A record counts only once it is stored, so no reader sees what a crash could take back. All the turns that
 run here share each commit, and all those that are followed from here share each poll.
@@ -52,6 +52,8 @@ class Asked(Struct, frozen=True, kw_only=True):
 
 
 class Failure(Struct, frozen=True):
+    """The error that ended a turn, as it is stored for other readers."""
+
     kind: str
     message: str
     overflow: tuple[int, int, bool] | None = None
@@ -73,6 +75,8 @@ class Failure(Struct, frozen=True):
 
 
 class Ended(Struct, tag="ended", omit_defaults=True):
+    """A journal's last entry."""
+
     reply: Reply
     """It is stored without its value, which readers on other workers parse for themselves."""
     has_value: bool = False
@@ -113,6 +117,8 @@ def _damaged(error: ValueError) -> StoreError:
 
 
 class Journal:
+    """What is stored of one started turn, as far as this worker has read it."""
+
     def __init__(self, key: str, turn: str, asked: Asked) -> None:
         self.key = key
         self.turn = turn
@@ -169,6 +175,8 @@ class Journal:
 
 
 class Journals:
+    """A model's open journals, with the tasks that write, follow and prune them."""
+
     def __init__(self, store: Store, *, keep_seconds: float, lease_seconds: float) -> None:
         self.terms = Terms(int(lease_seconds * 1_000_000), int(keep_seconds * 1_000_000))
         self._keep_seconds = keep_seconds
@@ -249,7 +257,7 @@ class Journals:
             raise journal.error
 
     def ending(self, journal: Journal, ended: Ended) -> Callable[[Transaction], None]:
-        """What a transaction that is fenced writes to end the turn."""
+        """Return the work that ends the turn. The transaction that runs it must check the lease."""
         stored = Ended(replace(ended.reply, value=None), ended.has_value, ended.failure)
         last = Batch(len(journal.records), encode([stored]))
         return partial(journals.end, key=journal.key, last=last, terms=self.terms)

@@ -307,6 +307,8 @@ _DEFAULTS = SessionSettings()
 
 @dataclass(eq=False)
 class Sessions:
+    """A model's sessions by name."""
+
     home: Home
     context: ContextSettings
     max_dedicated: int

@@ -34,7 +34,7 @@ from llama_actors.sessions.ledger import StoredLedger, earlier_result
 from llama_actors.sessions.store import journals, leases
 from llama_actors.sessions.store.database import Transaction
 from llama_actors.sessions.transcript import Transcript, TurnInfo
-from llama_actors.sessions.turns import Draft, NewTurn, as_far_as, observing, parse_turn, with_defaults
+from llama_actors.sessions.turns import NewTurn, TurnWriter, as_far_as, observing, parse_turn, with_defaults
 from llama_actors.validation import checked_text, converted
 
 log = Logger("llama_actors.session")
@@ -234,16 +234,10 @@ def _calls_any(turn: TurnInfo, identifiers: Mapping[str, object]) -> bool:
 
 
 def _ask(session: OpenSession, given: Mapping[str, Any], **content: Any) -> tuple[Asked, Code]:
-    """Check a request, and part what can be stored from what cannot."""
+    """Check a request, and separate what can be stored from what cannot."""
 
-    def plain(value: object) -> object:
-        return (
-            dict(value)
-            if isinstance(value, Mapping)
-            else list(value)
-            if isinstance(value, Iterable)
-            else None
-        )
+    def plain(value: Iterable[object]) -> object:
+        return dict(value) if isinstance(value, Mapping) else list(value)
 
     session.home.responder.check_open()
     options = with_defaults(session, given)
@@ -262,14 +256,10 @@ async def _find(
     session: OpenSession, id: str, asked: Asked | None = None, records: Sequence[Record] = ()
 ) -> Journal | Literal["erased"] | None:
     """Given what was `asked`, a turn that is unknown is stored, with any records that it begins with."""
-    home = session.home
-    new = (
-        journals.New(
-            encode_request(asked), asked.messages, encode(records) if records else None, home.journals.terms
-        )
-        if asked
-        else None
-    )
+    home, new = session.home, None
+    if asked:
+        first_batch = encode(records) if records else None
+        new = journals.New(encode_request(asked), asked.messages, first_batch, home.journals.terms)
     found = await home.store.find_turn(session.transcript.id, id, new)
     if isinstance(found, TurnInfo):
         return _from_history(found, asked)
@@ -282,19 +272,13 @@ async def _find(
 
 def _from_history(turn: TurnInfo, asked: Asked | None) -> Journal:
     """Of a turn with no journal, only the messages are known."""
-    messages = list(turn.messages)
-    while (
-        asked
-        and asked.messages
-        and messages[0].role == "tool"
-        and messages[0] != asked.messages[0]
-        and messages[1:]
-    ):
-        del messages[0]  # `Draft.begin` put it there.
+    messages, repeated = list(turn.messages), asked.messages if asked else []
+    while repeated and messages[1:] and messages[0].role == "tool" and messages[0] != repeated[0]:
+        del messages[0]  # `TurnWriter.begin` put it there.
     question = max((at for at, message in enumerate(messages) if message.role == "user"), default=0)
     answers = tuple(dropwhile(lambda message: message.role != "assistant", messages[question:]))
-    if asked and asked.messages and messages[: len(asked.messages)] == asked.messages:
-        answers = tuple(messages[len(asked.messages) :])
+    if repeated and messages[: len(repeated)] == repeated:
+        answers = tuple(messages[len(repeated) :])
     said = [message for message in answers if message.role == "assistant"]
     reply: Reply = Reply(
         text="".join(message.content for message in said),
@@ -331,6 +315,7 @@ def _needs_runner(session: OpenSession, journal: Journal, code: Code) -> bool:
 
 
 def _attend(session: OpenSession, journal: Journal, code: Code) -> None:
+    """Put the turn in this worker's line, unless it needs no runner here."""
     if _needs_runner(session, journal, code):
         journal.runner = session.join_line(_Run(session, journal, code).run)
 
@@ -360,7 +345,7 @@ class _Run:
         self._journal = journal
         self._journals = session.home.journals
         self._code = code
-        self._draft: Draft | None = None
+        self._writer: TurnWriter | None = None
 
     def record(self, record: Record) -> None:
         self._journals.record(self._journal, record)
@@ -399,7 +384,7 @@ class _Run:
     async def _answer(self, request: Request) -> None:
         session, journal, asked = self._session, self._journal, self._journal.asked
         if not asked.decisions:
-            self._draft = await Draft.begin(session, session.transcript, asked.messages)
+            self._writer = await TurnWriter.begin(session, session.transcript, asked.messages)
         if journal.is_cancelled:
             request.cancel()
             return
@@ -411,10 +396,9 @@ class _Run:
         # What a resume has run belongs to the turn that made the calls, so that later attempts find it.
         owner = (asked.decisions and session.transcript.caller_id()) or journal.key
         request.recorder, self.ledger = self, StoredLedger(session, journal, owner)
-        self._draft = self._draft or Draft(
-            session, session.transcript, await self._decide(request, turn, owner)
-        )
-        await self._draft.answer(request, turn, recover(journal.records))
+        if not self._writer:
+            self._writer = TurnWriter(session, session.transcript, await self._decide(request, turn, owner))
+        await self._writer.answer(request, turn, recover(journal.records))
 
     async def _decide(self, request: Request, turn: NewTurn, owner: str) -> list[Message]:
         """The pending calls' results. What an earlier attempt has run counts, whatever is decided now."""
@@ -440,26 +424,25 @@ class _Run:
         if failure:
             reply = request.reply_so_far()
         elif request.cancelled:
-            request.rounds = recover(
-                journal.records
-            ).rounds  # It may have been cancelled before it read them.
+            # It may have been cancelled before it read the rounds of earlier attempts.
+            request.rounds = recover(journal.records).rounds
             reply = as_far_as(journal.events, request.rounds, request.reply())
         else:
             reply = request.reply()
         is_kept = not request.cancelled or journal.asked.options["on_cancel"] == "keep"
-        draft = self._draft if is_kept and reply.messages and not failure else None
-        reply = replace(reply, trimmed_messages=draft.trimmed_messages if draft else 0)
+        writer = self._writer if is_kept and reply.messages and not failure else None
+        reply = replace(reply, trimmed_messages=writer.trimmed_messages if writer else 0)
         ended = Ended(reply, reply.value is not None, Failure.of(failure) if failure else None)
         write_ending = self._journals.ending(journal, ended)
 
         def write(transaction: Transaction) -> None:
-            if not draft:  # A commit is fenced already.
+            if not writer:  # A commit is fenced already.
                 leases.fence(transaction, session.lease)
             write_ending(transaction)
             journals.forget_tool_runs(transaction, session.lease.session, [journal.key])
 
-        if draft:
-            await draft.commit(journal.turn, reply, write)
+        if writer:
+            await writer.commit(journal.turn, reply, write)
         else:
             await session.home.store.database.run(write, "write")
         journal.error = failure

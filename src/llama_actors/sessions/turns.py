@@ -29,12 +29,10 @@ from llama_actors.sessions.transcript import (
     Change,
     Transcript,
     TurnInfo,
-    Window,
     check_readable,
-    chosen_window,
     new_turn_id,
-    trimmed_window,
 )
+from llama_actors.sessions.window import Window, chosen_window, trimmed_window
 from llama_actors.validation import checked_text, converted
 
 log = Logger("llama_actors.session")
@@ -85,7 +83,7 @@ def observing(session: OpenSession, sent: list[Message], request: Request) -> Ab
 
 
 async def _take_turn(session: OpenSession, turn: NewTurn, request: Request) -> Reply:
-    draft, reply = None, None
+    writer, reply = None, None
     try:
         with request.cancellable():
             await session.acquire(request)
@@ -93,24 +91,24 @@ async def _take_turn(session: OpenSession, turn: NewTurn, request: Request) -> R
             if turn.answers_again:
                 earlier, question = earlier.before_last_question()
                 sent = question[:-1] + sent if sent else question
-            draft = await Draft.begin(session, earlier, sent)
-            await draft.answer(request, turn)
+            writer = await TurnWriter.begin(session, earlier, sent)
+            await writer.answer(request, turn)
         reply = request.reply()
         if request.cancelled and turn.keeps_cancelled:
             read = reader.events[: reader.position] if (reader := request.reader) else []
             reply = as_far_as(read, request.rounds, reply)
-        if draft and reply.messages and (turn.keeps_cancelled or not request.cancelled):
-            reply = replace(reply, trimmed_messages=draft.trimmed_messages)
+        if writer and reply.messages and (turn.keeps_cancelled or not request.cancelled):
+            reply = replace(reply, trimmed_messages=writer.trimmed_messages)
             request.stopwatch.begin("store_seconds")
-            await draft.commit(new_turn_id(), reply)
+            await writer.commit(new_turn_id(), reply)
         return replace(reply, timings=request.stopwatch.read())
     except StoreError as error:
         error.reply = reply or request.reply_so_far()
         raise
 
 
-class Draft:
-    """A turn that is being written after these earlier ones. Its session holds the lease."""
+class TurnWriter:
+    """Answers and commits one turn, which follows these earlier ones. Its session holds the lease."""
 
     def __init__(self, session: OpenSession, earlier: Transcript, sent: list[Message]) -> None:
         self.trimmed_messages = 0
@@ -122,7 +120,7 @@ class Draft:
         self._caller = earlier.caller_id()
 
     @classmethod
-    async def begin(cls, session: OpenSession, earlier: Transcript, sent: list[Message]) -> "Draft":
+    async def begin(cls, session: OpenSession, earlier: Transcript, sent: list[Message]) -> "TurnWriter":
         """If a `resume` ran a pending call and then broke off, the model is told, whatever comes next."""
         answered, results = {message.tool_call_id for message in sent}, []
         for call in earlier.pending_calls:

@@ -40,7 +40,7 @@ class Slot(Prefix):
 
 
 class Slots:
-    """A cell that several slots share counts once.
+    """Counts the KV cells that the slots use. A cell that several share counts once.
 
     Slots only ever share their beginnings, so one length for each pair describes all the sharing.
     """
@@ -108,6 +108,8 @@ class Claim:
 
 
 class PrefixCache:
+    """State that leaves a slot goes to RAM, and from there to the disk. Only its decode thread uses it."""
+
     def __init__(
         self,
         backend: Backend,
@@ -270,7 +272,7 @@ class PrefixCache:
         return best, best_length
 
     def _learn_boundary(self, claim: Claim, length: int) -> None:
-        """Plan a checkpoint where this prompt parts from a cached one, since later ones may part there."""
+        """Plan a checkpoint where this prompt diverges from a cached one, since later ones may too."""
         if not self._limits.cache.rewinds:
             others = [*self._slots.all, *self._ram.near(claim.scope, claim.tokens)]
             common = max(
@@ -327,7 +329,7 @@ class PrefixCache:
         slot.checkpoints = snapshot.checkpoints.copy()
 
     def _snapshot(self, slot: Slot) -> Snapshot:
-        """Segments that RAM already has are shared. New ones end where other sequences part from this one."""
+        """Segments that RAM already has are shared. New ones end where other sequences diverge."""
         segments: list[Segment] = []
         ends = {len(slot.tokens)}
         if self._limits.cache.rewinds:
