@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 import anyio
+import numpy as np
 import pytest
 
 from llama_actors import (
@@ -253,6 +254,30 @@ async def test_a_failure_is_the_turns_ending_for_everyone(worker, message, here,
         assert (type(first), type(second)) == (here, there)
         assert str(first) in str(second)
         assert (await one.session("alice")).history == []
+
+
+async def test_a_turn_that_was_too_large_is_a_value_error_for_every_reader(worker):
+    half = "word " * 1_000_000  # Each is within the limit, but the two together are not.
+    async with worker(Script([])) as model:
+        chat = await model.session("alice")
+        for _ in range(2):
+            with pytest.raises(ValueError, match="larger than the limit"):
+                await (await chat.start(half, id="t", template_variables={"other": half})).result()
+
+
+@pytest.mark.parametrize("is_started", [False, True])
+async def test_subclasses_of_str_and_int_are_stored_as_their_values(worker, is_started):
+    class Count(int): ...
+
+    async def ask(**options):
+        answer = await (chat.start if is_started else chat.send)(np.str_("hi"), **options)
+        return (await answer.result() if is_started else answer).text
+
+    async with worker(Script("hello world")) as model:
+        chat = await model.session("alice")
+        assert [await ask(stop=np.str_("wor")), await ask(max_tokens=Count(3))] == ["hello ", "hel"]
+    async with worker(Script([])) as model:
+        assert (await model.session("alice")).history[0].content == "hi"
 
 
 async def test_a_turn_is_refused_for_load_before_it_is_stored_and_never_after(worker):

@@ -102,6 +102,11 @@ async def test_a_bad_request_fails_alone_and_costs_no_restart(model):
     assert reply.value in ("yes", "no")
 
 
+async def test_a_subclass_of_str_crosses_the_link(model):
+    reply = await model.generate("hi", choices=["yes"], stop=np.str_("s"), cache_scope=np.str_("tenant"))
+    assert reply.text == "ye"
+
+
 async def test_sessions_stay_with_their_caches(model):
     chats = [await model.session(f"regular {number}") for number in range(3)]
     first = [await chat.send(words(20 + number), max_tokens=4) for number, chat in enumerate(chats)]

@@ -182,7 +182,8 @@ async def test_a_reader_only_postpones_erasing_and_is_waited_for_once(path, endi
                 "PRAGMA busy_timeout = 0",
                 "PRAGMA wal_checkpoint(TRUNCATE)",
             ]
-        assert caplog.text.count("deleted text is still") == 1
+        warnings = [record.name for record in caplog.records if "deleted text is still" in record.message]
+        assert warnings == ["llama_actors.session"]
         await (revise(store, chat, "hello") if ending == "turn" else stack.aclose())
         assert b"secret" not in on_disk(path)
 

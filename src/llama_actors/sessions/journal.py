@@ -18,18 +18,19 @@ import msgspec
 from msgspec import Struct
 
 from llama_actors.actors.tasks import Signal
+from llama_actors.encoding import as_builtin
 from llama_actors.errors import ActorCrashed, ActorStopped, ContextOverflow, LlamaError, StoreError, afresh
 from llama_actors.generation.journal import Emitted, Record
 from llama_actors.generation.request import Request
 from llama_actors.log import Logger
-from llama_actors.messages import Message
+from llama_actors.messages import Message, RequestTooLarge
 from llama_actors.replies import Part, Reply
 from llama_actors.sessions.store import Store, journals, leases
 from llama_actors.sessions.store.database import Transaction
 from llama_actors.sessions.store.journals import Batch, Found, State, Terms
 from llama_actors.sessions.store.leases import Lease
 
-log = Logger("llama_actors.sessions")
+log = Logger("llama_actors.session")
 
 POLL_SECONDS = 0.1
 _COMMIT_PAUSES, _POLL_PAUSES = (0.02, 0.1), (POLL_SECONDS, 0.5)
@@ -67,9 +68,9 @@ class Failure(Struct, frozen=True):
     def as_error(self) -> Exception:
         if self.overflow:
             return ContextOverflow(*self.overflow[:2], exact=self.overflow[2])
-        kinds: list[type[Exception]] = [ValueError, TypeError, *LlamaError.__subclasses__()]
-        for kind in kinds:
-            if kind.__name__ == self.kind and kind.__module__ in ("builtins", LlamaError.__module__):
+        ours = [kind for kind in LlamaError.__subclasses__() if kind.__module__ == LlamaError.__module__]
+        for kind in (ValueError, TypeError, RequestTooLarge, *ours):
+            if kind.__name__ == self.kind:
                 return kind(self.message)
         return ActorCrashed(f"the turn failed with {self.kind}: {self.message}")
 
@@ -88,7 +89,7 @@ Entry: TypeAlias = Record | Ended
 
 def encode(value: object) -> str:
     """Python's own JSON, because a logprob or a bias may be infinite."""
-    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
+    return json.dumps(msgspec.to_builtins(value, enc_hook=as_builtin), separators=(",", ":"))
 
 
 def decode(text: str, kind: Any) -> Any:

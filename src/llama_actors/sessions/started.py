@@ -5,7 +5,7 @@ waits for the session's lease, and either finds the turn finished or carries on 
 """
 
 import hashlib
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from copy import deepcopy
@@ -21,6 +21,7 @@ from msgspec import Meta
 from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.tools import Ledger, Toolbox, parse_tools, result_of
 from llama_actors.constraints.constraint import ConstraintOptions
+from llama_actors.encoding import as_builtin
 from llama_actors.engine.protocol import SHARED
 from llama_actors.errors import ActorStopped, LlamaError, StoreError
 from llama_actors.generation.journal import Record, RoundEnded, recover
@@ -235,10 +236,6 @@ def _calls_any(turn: TurnInfo, identifiers: Mapping[str, object]) -> bool:
 
 def _ask(session: OpenSession, given: Mapping[str, Any], **content: Any) -> tuple[Asked, Code]:
     """Check a request, and separate what can be stored from what cannot."""
-
-    def plain(value: Iterable[object]) -> object:
-        return dict(value) if isinstance(value, Mapping) else list(value)
-
     session.home.responder.check_open()
     options = with_defaults(session, given)
     code = Code.of(options.pop("tools", None), options.pop("type", None))
@@ -248,7 +245,7 @@ def _ask(session: OpenSession, given: Mapping[str, Any], **content: Any) -> tupl
         needs.append("tools")
     elif code.tools:
         options["tools"] = code.tools.schemas
-    stored = msgspec.to_builtins(options, enc_hook=plain)
+    stored = msgspec.to_builtins(options, enc_hook=as_builtin)
     return Asked(options=stored, needs=needs, model=session.home.model_key, **content), code
 
 

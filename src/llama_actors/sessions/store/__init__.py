@@ -13,6 +13,7 @@ import anyio
 import msgspec
 from anyio import to_thread
 
+from llama_actors.encoding import as_builtin
 from llama_actors.errors import StoreError
 from llama_actors.messages import as_messages, as_text_dict
 from llama_actors.sessions.store import images, journals, leases
@@ -264,7 +265,8 @@ def _postgres(url: PostgresUrl, lease_seconds: float) -> Database:
 
 def _insert(transaction: Transaction, session: str, position: int, turns: Sequence[TurnInfo]) -> None:
     def row_of(position: int, turn: TurnInfo) -> Row:
-        messages = msgspec.json.encode([as_text_dict(message) for message in turn.messages]).decode()
+        texts = [as_text_dict(message) for message in turn.messages]
+        messages = msgspec.json.encode(texts, enc_hook=as_builtin).decode()
         created = (turn.created - _EPOCH) // _MICROSECOND
         places = attached[turn.id].column if turn.id in attached else None
         return session, position, turn.id, created, turn.finish_reason, messages, places

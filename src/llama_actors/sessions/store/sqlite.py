@@ -25,7 +25,7 @@ from llama_actors.sessions.store.database import (
     Work,
 )
 
-log = Logger("llama_actors.sessions")
+log = Logger("llama_actors.session")
 
 LOCK_PATIENCE_SECONDS = 5
 MIGRATION_PATIENCE_SECONDS = 600

@@ -1,0 +1,13 @@
+"""Lets msgspec encode every value that the checks at the boundary accept."""
+
+from collections.abc import Iterable, Mapping
+
+
+def as_builtin(value: object) -> object:
+    """An `enc_hook`. msgspec validates a subclass of `str`, such as NumPy's, but will not encode one."""
+    if isinstance(value, str):
+        return str.__str__(value)  # Its characters, whatever its own `__str__` would say.
+    for kind, builtin in ((int, int), (float, float), (Mapping, dict), (Iterable, list)):
+        if isinstance(value, kind):
+            return builtin(value)
+    raise TypeError(f"a value of type {type(value).__name__} cannot be encoded")
