@@ -7,8 +7,6 @@ import math
 import os
 import re
 import stat
-import struct
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
@@ -17,10 +15,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from llama_actors.validation import StrPath
+from llama_actors.validation import RequestTooLarge, StrPath
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
+    from PIL.ImageFile import ImageFile
+    from PIL.JpegImagePlugin import JpegImageFile
 
 MOST_IMAGES = 64
 MOST_BYTES = 64 << 20
@@ -34,8 +34,10 @@ _MOST_PIXELS_READ = 1 << 24
 _LONGEST_SIDE_READ = 16_384
 _MOST_SCANS = 100
 """Each scan of a JPEG is a pass over all of it. Encoders write about ten."""
+_JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 
 _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
+_SUPPORTED = ("JPEG", "PNG", "WebP", "GIF")
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
@@ -55,10 +57,6 @@ _SIGNATURES = {
     "HTML": rb"(\xef\xbb\xbf)?\s*<(?i:!doctype html|html)",
     "SVG": rb"(\xef\xbb\xbf)?\s*(<.*)?<svg",
 }
-
-
-class RequestTooLarge(ValueError):
-    """A request is past a limit on its size, its depth or its images."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +162,7 @@ def kind_of(data: bytes) -> str | None:
 
 def media_type_of(data: bytes) -> str:
     kind = kind_of(data)
-    return f"image/{kind.lower()}" if kind in _READERS else "application/octet-stream"
+    return f"image/{kind.lower()}" if kind in _SUPPORTED else "application/octet-stream"
 
 
 def inline_size(url: str) -> int | None:
@@ -204,11 +202,10 @@ _NEARLY_WHITE = 230
 
 
 class _Opened(NamedTuple):
-    """A picture whose header has been read, and whose pixels have not."""
-
     picture: "Picture"
-    orientation: int = 1
-    scales_as_decoded: bool = False
+    orientation: int
+    scales_as_decoded: bool
+    """If so it has not been decoded yet, and `draft` can choose its scale."""
 
     def turned(self, width: int, height: int) -> tuple[int, int]:
         return (height, width) if self.orientation >= 5 else (width, height)
@@ -224,7 +221,7 @@ def size_to_read(data: bytes) -> tuple[int, int]:
         width, height = opened.turned(*opened.picture.size)
         if opened.scales_as_decoded:
             opened.picture.draft(None, (1, 1))
-        opened.picture.load()
+            opened.picture.load()
         _opaque(opened.picture.crop((0, 0, 1, 1)))  # A damaged palette shows only when it is used.
     scale = min(1, math.sqrt(_MOST_PIXELS_READ / (width * height)), _LONGEST_SIDE_READ / max(width, height))
     return max(round(width * scale), 1), max(round(height * scale), 1)
@@ -271,131 +268,75 @@ def _opaque(picture: "Picture") -> "Picture":
 @contextmanager
 def _opened(data: bytes) -> Iterator[_Opened]:
     """Whatever goes wrong with the file, here or in the block, is a `ValueError`."""
-    if (kind := kind_of(data)) not in _READERS:
+    if (kind := kind_of(data)) not in _SUPPORTED:
         found = f"is in {kind} format" if kind else "is in no known format" if data else "is empty"
         raise ValueError(f"the image {found}, and only JPEG, PNG, WebP and GIF are supported")
     try:
-        from PIL.Image import DecompressionBombError
+        from PIL.GifImagePlugin import GifImageFile
+        from PIL.Image import DecompressionBombError, DecompressionBombWarning
+        from PIL.JpegImagePlugin import JpegImageFile
+        from PIL.PngImagePlugin import PngImageFile
+        from PIL.WebPImagePlugin import WebPImageFile
     except ImportError as error:
         raise ValueError(
             f"images need Pillow; install llama_actors with its vision extra ({error})"
         ) from None
+    # Pillow's `open` has one limit on pixels for the whole process, which a phone's photo can exceed.
+    readers: dict[str | None, type[ImageFile]]
+    readers = {"JPEG": JpegImageFile, "PNG": PngImageFile, "WebP": WebPImageFile, "GIF": GifImageFile}
     try:
-        opened = _READERS[kind](data)
-        _check_pixels(*opened.picture.size, MOST_BASELINE_PIXELS if opened.scales_as_decoded else MOST_PIXELS)
-        yield opened
-    except (_TooManyPixels, DecompressionBombError) as error:
+        picture = readers[kind](file := io.BytesIO(data))
+        is_baseline = isinstance(picture, JpegImageFile) and _is_baseline(picture, data[: file.tell()])
+        _check_pixels(*picture.size, MOST_BASELINE_PIXELS if is_baseline else MOST_PIXELS)
+        if kind == "JPEG":
+            _check_scans(data, file.tell())
+        elif kind == "PNG":
+            PngImageFile(io.BytesIO(data)).verify()  # Decoding does not look at the checksums.
+        if not is_baseline:
+            picture.load()  # A PNG's EXIF data may come after its pixels.
+        yield _Opened(picture, _orientation(picture), is_baseline)
+    except (_TooLarge, DecompressionBombError, DecompressionBombWarning) as error:
         raise ValueError(f"the {kind} image is too large: {error}") from None
-    except (IndexError, struct.error):
-        raise ValueError(f"the {kind} image is damaged: it is cut short") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow has no one type for a bad file.
         raise ValueError(f"the {kind} image is damaged: {error}") from None
 
 
-class _TooManyPixels(Exception):
+class _TooLarge(Exception):
     pass
 
 
 def _check_pixels(width: int, height: int, limit: int) -> None:
     if width * height > limit or max(width, height) > LONGEST_SIDE:
-        raise _TooManyPixels(
+        raise _TooLarge(
             f"it has {width:,} by {height:,} pixels, and the limit is {limit:,} in all and "
             f"{LONGEST_SIDE:,} on a side"
         )
 
 
-# Pillow warns of damaged metadata and of large sizes, and an application may have told it to accept files
-# that are cut short. Both settings belong to the whole process, so no thread can change them safely. Instead
-# each reader finds the picture's end, and gives the format's own decoder only what the pixels need.
-
-_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
-_JPEG_SEGMENTS_NEEDED = {*range(0xC0, 0xD0), 0xDB, 0xDD, 0xE0, 0xEE} - {0xC8}
-"""Frames, tables, the restart interval, and JFIF's and Adobe's segments, which give the colour space."""
-_PNG_CHUNKS_NEEDED = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
-
-
-def _read_jpeg(data: bytes) -> _Opened:
-    from PIL.JpegImagePlugin import JpegImageFile
-
-    kept, markers, exif, end = bytearray(data[:2]), set[int](), b"", 2
-    while (found := _JPEG_MARKER.search(data, end)) and (marker := found[0][1]) != 0xDA:
-        end = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
-        if marker in _JPEG_SEGMENTS_NEEDED:
-            kept += data[found.start() : end]
-            markers.add(marker)
-        elif marker == 0xE1 and data.startswith(b"Exif\0\0", found.end() + 2):
-            exif = exif or data[found.end() + 2 : end]
-    # Phones put a video or further pictures after the end of the first.
-    if not found or (end := data.find(b"\xff\xd9", found.start())) < 0:
+def _check_scans(jpeg: bytes, header_end: int) -> None:
+    """Phones put a video or further pictures after the end of the first, and those do not count."""
+    if (end := jpeg.find(_JPEG_END, header_end)) < 0:
         raise ValueError("it is cut short")
-    if data.count(b"\xff\xda", found.start(), end) > _MOST_SCANS:
-        raise ValueError(f"it has more than {_MOST_SCANS} scans")
-    picture = JpegImageFile(io.BytesIO(kept + data[found.start() : end + 2]))
-    # Unless its first scan is sequential and has every channel, the decoder holds all of it in memory.
-    is_baseline = bool(markers & {0xC0, 0xC1}) and data[found.end() + 2] == len(picture.getbands())
-    return _Opened(picture, _orientation(exif), is_baseline)
+    if 1 + jpeg.count(_JPEG_SCAN, header_end, end) > _MOST_SCANS:
+        raise _TooLarge(f"it has more scans than the limit of {_MOST_SCANS}")
 
 
-def _read_png(data: bytes) -> _Opened:
-    from PIL.PngImagePlugin import PngImageFile
-
-    kept, exif, name, end = bytearray(data[:8]), b"", b"", 8
-    while name != b"IEND":
-        length, name = struct.unpack_from(">I4s", data, start := end)
-        [checksum] = struct.unpack_from(">I", data, (end := start + length + 12) - 4)
-        if name in _PNG_CHUNKS_NEEDED:
-            if zlib.crc32(data[start + 4 : end - 4]) != checksum:
-                raise ValueError(f"the checksum of its {name.decode()} chunk is wrong")
-            kept += data[start:end]
-        elif name == b"eXIf":
-            exif = data[start + 8 : end - 4]
-    return _Opened(PngImageFile(io.BytesIO(kept)), _orientation(exif))
+def _is_baseline(picture: "JpegImageFile", header: bytes) -> bool:
+    """Whether it has every channel in one lossy scan. The decoder holds any other JPEG at its full size."""
+    channels = header[header.rindex(_JPEG_SCAN) + 4]
+    return channels == picture.layers and bool(picture.quantization) and "progressive" not in picture.info
 
 
-def _read_webp(data: bytes) -> _Opened:
-    from PIL.WebPImagePlugin import WebPImageFile
-
-    picture = WebPImageFile(io.BytesIO(data))
-    return _Opened(picture, _orientation(picture.info.get("exif", b"")))
-
-
-def _read_gif(data: bytes) -> _Opened:
-    from PIL.GifImagePlugin import GifImageFile
-
-    def palette_bytes(flags: int) -> int:
-        return 6 << (flags & 7) if flags & 128 else 0
-
-    def after_blocks(at: int) -> int:
-        while data[at]:
-            at += data[at] + 1
-        return at + 1
-
-    width, height, flags = struct.unpack_from("<HHB", data, 6)
-    at = 13 + palette_bytes(flags)
-    kept, control = data[:at], b""
-    while data[at] != ord(","):
-        start, at = at, after_blocks(at + 2) if data[at] == ord("!") else at + 1
-        if data.startswith(b"!\xf9\x04", start):  # It says which colour is transparent.
-            control = data[start : start + 7] + b"\0"
-    left, top, frame_width, frame_height, flags = struct.unpack_from("<4HB", data, at + 1)
-    # Pillow makes room for the first frame as it opens the file.
-    _check_pixels(max(width, left + frame_width), max(height, top + frame_height), MOST_PIXELS)
-    frame = data[at : after_blocks(at + 11 + palette_bytes(flags))]
-    return _Opened(GifImageFile(io.BytesIO(kept + control + frame + b";")))
-
-
-_READERS = {"JPEG": _read_jpeg, "PNG": _read_png, "WebP": _read_webp, "GIF": _read_gif}
-
-
-def _orientation(exif: bytes) -> int:
+def _orientation(picture: "Picture") -> int:
     """As viewers do, this takes a picture with damaged EXIF data to be upright."""
-    tiff = exif.removeprefix(b"Exif\0\0")
-    order = "<" if tiff.startswith(b"II") else ">"
-    with suppress(struct.error):
-        [directory] = struct.unpack_from(f"{order}I", tiff, 4)
-        for entry in range(struct.unpack_from(f"{order}H", tiff, directory)[0]):
-            tag, kind, _, value = struct.unpack_from(f"{order}HHI4s", tiff, directory + 2 + 12 * entry)
-            if tag == 0x0112:
-                [orientation] = struct.unpack_from(order + ("I" if kind == 4 else "H"), value)
-                return int(orientation) if orientation in _TURNS else 1
+    from PIL.ExifTags import Base
+    from PIL.Image import Exif
+
+    exif = Exif()  # `getexif` would also take an orientation from XMP, which browsers ignore.
+    with suppress(Exception):
+        exif.load(picture.info.get("exif", b""))
+        if (orientation := exif.get(Base.Orientation)) in _TURNS:
+            return int(orientation)
     return 1

@@ -20,7 +20,7 @@ from llama_actors.images import (
     media_type_of,
     moved,
 )
-from llama_actors.images import RequestTooLarge as RequestTooLarge
+from llama_actors.validation import RequestTooLarge as RequestTooLarge
 from llama_actors.validation import checked_text, converted
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]

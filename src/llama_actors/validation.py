@@ -13,6 +13,10 @@ import msgspec
 StrPath: TypeAlias = str | os.PathLike[str]
 
 
+class RequestTooLarge(ValueError):
+    """A request is past a limit on its size, its depth or its images."""
+
+
 def checked(options: Mapping[str, Any], schema: Any, *, unchecked: Collection[str] = ()) -> dict[str, Any]:
     """Return the options that are not `None`, each converted to its type in the TypedDict `schema`."""
     types = _types(schema)

@@ -118,7 +118,7 @@ def test_a_session_takes_the_turns_of_many_threads_one_at_a_time():
 
 
 def test_another_thread_can_cancel_a_stream_and_leaving_its_block_does():
-    with blocking.open_model(Script("la" * 5000, tokens_per_second=200)) as model:
+    with blocking.open_model(Script("la" * 5000, tokens_per_second=20)) as model:
         with model.stream("hi") as stream:
             assert next(stream) == Text("l")
             threading.Thread(target=stream.cancel).start()

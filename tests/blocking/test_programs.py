@@ -24,28 +24,33 @@ def run(program, *arguments):
 def test_ctrl_c_cancels_the_request_and_leaves_the_model_usable():
     program = """
 signal.signal(signal.SIGINT, signal.default_int_handler)
-script = Script(["la" * 5000, "abc" + "la" * 5000, "fine"], tokens_per_second=200)
+script = Script(["la" * 5000, "abc" + "la" * 5000, "fine"], tokens_per_second=20)
 model = blocking.open_model(script, slots=1)
 
-def interrupt_at(tokens):
+def until(condition):
+    while not condition():
+        time.sleep(0.001)
+
+def interrupt_a_wait_once(condition):
     def wait():
-        while model.stats().completion_tokens < tokens:
-            time.sleep(0.001)
-        os.kill(os.getpid(), signal.SIGINT)
+        until(condition)
+        until(lambda: sys._current_frames()[main].f_code is threading.Condition.wait.__code__)
+        signal.pthread_kill(main, signal.SIGINT)
+    main = threading.get_ident()
     threading.Thread(target=wait).start()
 
 chat = model.session("a")
 try:
-    interrupt_at(3)
+    interrupt_a_wait_once(lambda: model.stats().completion_tokens)
     chat.send("one")
 except KeyboardInterrupt:
     print("interrupted", chat.history)
 
+until(lambda: not model.stats().active)
 script.stall(after_tokens=10)
 stream, events = chat.stream("two"), []
 try:
-    events.append(next(stream))
-    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    interrupt_a_wait_once(lambda: len(events) == 10)
     for event in stream:
         events.append(event)
 except KeyboardInterrupt:

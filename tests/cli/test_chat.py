@@ -12,17 +12,13 @@ from llama_actors.testing import Script
 
 _SCRIPTED_COMMAND = """
 import signal, sys
-import pytest
-
 from llama_actors.cli import main
-import pytest
-
 from llama_actors.testing import Script
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def answer(prompt):
     said = [message.content for message in prompt.messages if message.role == "user"]
-    return "la" * 5000 if said[-1] == "sing" else f"heard {said}"
-script = Script(answer, tokens_per_second=500)
+    return "la" * 8000 if said[-1] == "sing" else f"heard {said}"
+script = Script(answer, tokens_per_second=50)
 sys.argv[1:] = ["chat", str(script), "--session", "a"]
 main()
 """

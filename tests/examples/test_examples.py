@@ -30,10 +30,10 @@ def test_every_example_has_a_test():
     assert [path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in source] == []
 
 
-def test_the_demo_finishes_three_chats_and_cancels_one(run):
-    output = run(
-        "demo.py", Script(lambda prompt: "la" * 50 if "story" in prompt else "Fine.", tokens_per_second=200)
-    )
+def test_the_demo_finishes_three_chats_and_cancels_one(run, stall_until_cancelled):
+    script = Script(lambda prompt: "la" * 50 if "story" in prompt else "Fine.")
+    stall_until_cancelled(script, after_tokens=79)  # The story has passed 60 characters, and not max_tokens.
+    output = run("demo.py", script)
     assert (output.count("stop after"), output.count("cancelled after")) == (3, 1)
 
 
@@ -45,7 +45,7 @@ def test_concurrent_streams_each_get_their_reply(run):
 
 
 def test_cancelling_stops_three_replies(run):
-    lines = run("cancelling.py", Script("la" * 5000, tokens_per_second=100)).splitlines()
+    lines = run("cancelling.py", Script("la" * 5000, tokens_per_second=20)).splitlines()
     assert [line.split()[0] for line in lines] == ["cancelled:", "left", "timed"]
 
 

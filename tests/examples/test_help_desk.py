@@ -71,13 +71,12 @@ async def test_a_chat_outlives_the_service_until_it_is_deleted(service):
 
 
 @pytest.mark.parametrize("tokens_before_leaving", [0, 3])
-async def test_a_client_that_leaves_cancels_its_turn(service, tokens_before_leaving):
-    script = Script("la" * 500, tokens_per_second=20)
-    script.stall(after_tokens=tokens_before_leaving)
+async def test_a_client_that_leaves_cancels_its_turn(service, stall_until_cancelled, tokens_before_leaving):
+    stall_until_cancelled(script := Script("la" * 500), after_tokens=tokens_before_leaving)
     async with service(script) as (client, model):
         async with client.stream("POST", "/chats/alice", json={"question": "Sing"}):
             await until(lambda: script.prompts and model.stats().completion_tokens == tokens_before_leaving)
-        script.resume()
+        await until(lambda: model.stats().results == {"cancelled": 1})
         await until_idle(model)
         assert (await client.get("/chats/alice")).json() == []
 

@@ -51,7 +51,7 @@ async def test_each_loads_when_first_used_and_the_least_recently_used_makes_room
         assert (sorted(models.loaded), models.loaded["a"]) == (["a", "c"], first["a"])
         with pytest.raises(ActorStopped):
             await first["b"].generate("hi")
-        with pytest.raises(KeyError):
+        with pytest.raises(KeyError, match=r"no model called.*use one of: a, b, c"):
             await ask(models, str(scripts["a"]))
     assert isinstance(await outcome(first["a"].generate("hi")), ActorStopped)
     assert isinstance(await outcome(ask(models, "a")), ActorStopped)
@@ -104,7 +104,7 @@ async def test_a_started_turn_keeps_its_model_open(scripts):
         async with models.use("a") as model:
             turn = await (await model.session("alice")).start("hi")
         group.start_soon(ask_other)
-        await anyio.sleep(0.25)
+        await until(lambda: models._current["a"].is_in_the_way)
         assert (answers, list(models.loaded)) == ([], ["a"])
         scripts["a"].resume()
         assert (await turn.result()).text == "a"
@@ -113,9 +113,10 @@ async def test_a_started_turn_keeps_its_model_open(scripts):
 
 async def test_a_waiter_that_leaves_closes_nothing(scripts):
     async with managing(scripts, 1) as models:
-        async with models.use("a") as model:
-            with anyio.move_on_after(0.05):
-                await ask(models, "b")
+        async with models.use("a") as model, anyio.create_task_group() as group:
+            group.start_soon(ask, models, "b")
+            await until(lambda: models._current["a"].is_in_the_way)
+            group.cancel_scope.cancel()
         assert (await ask(models, "a"), models.loaded) == ("a", {"a": model})
 
 

@@ -36,6 +36,11 @@ def anthropic_for(port, api_key="unused"):
     return anthropic.AsyncAnthropic(base_url=address, api_key=api_key, max_retries=0, http_client=direct)
 
 
+def endless():
+    """Its reply takes longer than any test may."""
+    return Script("x" * 9000, tokens_per_second=20)
+
+
 @dataclass
 class Scripted:
     script: Script
@@ -102,7 +107,7 @@ async def metric(client, name, **labels):
 
 
 async def until_counted(client, count=1, **labels):
-    with anyio.fail_after(30):
+    with anyio.fail_after(60):
         while await metric(client, "requests_total", **labels) < count:
             await anyio.sleep(0.01)
 

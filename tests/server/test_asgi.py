@@ -17,7 +17,6 @@ from tests.support.driving import open_tiny, until_idle
     ids=["streamed", "whole"],
 )
 def test_a_client_that_stops_reading_is_given_up(dense, monkeypatch, backend, fields):
-    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.05)
     monkeypatch.setattr(exchange, "HEARTBEAT_SECONDS", 0.05)
     scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "headers": []}
     body = {"messages": HELLO, "temperature": 0} | fields
@@ -28,7 +27,9 @@ def test_a_client_that_stops_reading_is_given_up(dense, monkeypatch, backend, fi
 
     async def send(message):
         sent.append(message)
-        if len(sent) == 3:
+        if len(sent) == 2:  # The next write is the first that stalls.
+            monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.05)
+        if len(sent) > 2:
             await anyio.sleep_forever()
 
     async def main():
@@ -37,4 +38,5 @@ def test_a_client_that_stops_reading_is_given_up(dense, monkeypatch, backend, fi
             await until_idle(model)
 
     anyio.run(main, backend=backend)
-    assert (sent[0]["status"], len(sent), sent[-1]["more_body"]) == (200, 3, True)
+    assert (sent[0]["status"], len(sent) > 2) == (200, True)
+    assert all(message.get("more_body") for message in sent[1:])

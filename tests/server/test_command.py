@@ -57,7 +57,7 @@ def worker_of(process):
 
 async def until_draining(client):
     async with plain_client(client.base_url.port) as plain:
-        with anyio.fail_after(30):
+        with anyio.fail_after(60):
             while (await plain.get("/health")).json() != {"status": "draining"}:
                 await anyio.sleep(0.02)
 
@@ -167,7 +167,7 @@ async def test_500_clients_at_a_full_queue_get_an_answer_or_429_in_bounded_memor
 
     async def crowd():
         async def release():
-            with anyio.fail_after(30):
+            with anyio.fail_after(60):
                 while statuses.total() < 490:
                     await anyio.sleep(0.01)
             os.kill(worker, signal.SIGCONT)

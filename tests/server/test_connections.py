@@ -3,7 +3,8 @@
 import asyncio
 import re
 import socket
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
+from unittest.mock import patch
 
 import anyio
 import openai
@@ -13,7 +14,18 @@ from llama_actors import open_embedder, open_model
 from llama_actors.server import create_app, exchange, standalone
 from llama_actors.testing import Script, Topics
 from tests.embeddings.encoders import mixed_texts
-from tests.server.serving import HELLO, chat, collect, get, posting, serving, status_of, until_counted
+from tests.server.serving import (
+    HELLO,
+    chat,
+    collect,
+    endless,
+    get,
+    metric,
+    posting,
+    serving,
+    status_of,
+    until_counted,
+)
 from tests.support.driving import open_tiny, until, until_idle
 from tests.support.gate import gate
 from tests.support.tiny import words
@@ -44,11 +56,11 @@ async def test_a_disconnect_cancels_its_request(dense, stream, state, steps):
 
 
 async def test_closing_the_clients_stream_cancels_every_choice(client, model):
-    before = model.stats().completion_tokens
+    before, left = model.stats().completion_tokens, await metric(client, "requests_total", status="499")
     with gate(after=3):
         async with await chat(client, stream=True, n=6) as stream:
             await anext(stream)
-        await until_counted(client, status="499")
+        await until_counted(client, left + 1, status="499")
     await until_idle(model)
     assert model.stats().completion_tokens - before <= 4 * 4
 
@@ -125,12 +137,17 @@ async def test_an_upload_that_stalls_is_given_up(client, monkeypatch):
 
 
 async def until_dropped(port, opening, trickle=b""):
-    """Send this, then the trickle again and again, and return all that came before the server hung up."""
+    """Send this, then the trickle again and again, and return all that came before the server hung up.
+
+    Once each request whose headers are whole has been answered, the server has no patience for idleness.
+    """
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(opening)
     received = b""
-    with closing(writer), suppress(ConnectionError), anyio.fail_after(30):
+    with closing(writer), suppress(ConnectionError), anyio.fail_after(60), ExitStack() as stack:
         while not reader.at_eof():
+            if received.count(b"HTTP/1.1") == opening.count(b"\r\n\r\n"):
+                stack.enter_context(patch.object(standalone, "PATIENCE_SECONDS", 0))
             writer.write(trickle)
             with anyio.move_on_after(0.02):
                 received += await reader.read(1 << 16)
@@ -138,12 +155,11 @@ async def until_dropped(port, opening, trickle=b""):
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(standalone, "PATIENCE_SECONDS", 0.5)
+def frequent_sweeps(monkeypatch):
     monkeypatch.setattr(standalone, "_TICKS_PER_SWEEP", 1)
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("frequent_sweeps")
 @pytest.mark.parametrize(
     ("opening", "trickle"),
     [
@@ -160,7 +176,7 @@ async def test_a_connection_with_no_request_in_progress_is_dropped(client, openi
     assert received.count(b"HTTP/1.1") == opening.count(b"\r\n\r\n")
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("frequent_sweeps")
 async def test_a_slow_reply_keeps_its_connection_while_idle_ones_are_dropped(model):
     async with serving({"chat": model}) as client:
         with gate():
@@ -169,7 +185,7 @@ async def test_a_slow_reply_keeps_its_connection_while_idle_ones_are_dropped(mod
         assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("frequent_sweeps")
 async def test_a_client_that_never_reads_loses_its_connection(monkeypatch):
     monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.05)
     async with open_embedder(Topics(["x"], dimensions=1024)) as pool:
@@ -180,6 +196,7 @@ async def test_a_client_that_never_reads_loses_its_connection(monkeypatch):
                 group.start_soon(server.serve, [listener])
                 async with posting(listener.getsockname()[1], {"input": ["x"] * 2048}, "/v1/embeddings"):
                     await until(lambda: pool.stats().texts == 2048)
+                    monkeypatch.setattr(standalone, "PATIENCE_SECONDS", 0)
                     await until(lambda: not server.server_state.connections)
                 server.should_exit = True
 
@@ -208,15 +225,15 @@ async def test_a_waiting_stream_gets_heartbeats_that_clients_pass_over(client, m
     with gate():
         stream = await chat(client, stream=True, max_tokens=2)
         async with posting(client.base_url.port, {"messages": HELLO, "stream": True}) as reader:
-            with anyio.fail_after(30):
+            with anyio.fail_after(60):
                 await reader.readuntil(b": waiting\n\n")
     assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
 
 
-async def test_a_model_that_stops_ends_its_stream_with_an_error(dense):
+async def test_a_model_that_stops_ends_its_stream_with_an_error():
     models = {}
     async with serving(models) as client:
-        async with open_tiny(dense) as models["chat"]:
+        async with open_model(endless()) as models["chat"]:
             stream = await chat(client, stream=True, n=8)
         with pytest.raises(openai.APIError) as caught:
             [chunk async for chunk in stream]

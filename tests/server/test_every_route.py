@@ -9,7 +9,7 @@ import structlog
 from llama_actors import ModelSpec, open_model, open_models
 from llama_actors.server import create_app, open_server
 from llama_actors.testing import Script
-from tests.server.serving import HELLO, chat, plain_client, posting, scripted
+from tests.server.serving import HELLO, chat, endless, plain_client, posting, scripted
 from tests.support.driving import until, until_idle
 
 pytestmark = pytest.mark.anyio
@@ -26,10 +26,6 @@ OTHERS = {
     "/tokenize": {"content": "hello"},
     "/detokenize": {"tokens": [1]},
 }
-
-
-def endless():
-    return Script("x" * 9000, tokens_per_second=50)
 
 
 async def test_only_the_probes_need_no_key():

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from llama_actors import Message, ToolCall, open_model
 from llama_actors.server import ResponseStore, open_response_store, open_server
 from llama_actors.testing import Script
-from tests.server.serving import client_for, collect, scripted
+from tests.server.serving import client_for, collect, endless, scripted
 from tests.support.driving import until_idle
 
 pytestmark = pytest.mark.anyio
@@ -182,7 +182,7 @@ async def test_a_background_response_runs_with_no_reader_and_streams_again_from_
 
 
 async def test_a_background_response_can_be_cancelled_or_deleted_and_holds_a_place_until_then():
-    async with scripted(Script("x" * 9000, tokens_per_second=50), {"slots": 1}, max_queue=0) as served:
+    async with scripted(endless(), {"slots": 1}, max_queue=0) as served:
         responses = served.openai.responses
         started = await create(served, background=True)
         with pytest.raises(openai.RateLimitError):
@@ -262,7 +262,7 @@ async def test_a_stop_string_inside_constrained_json_is_a_reply_that_was_cut_sho
 
 
 async def test_background_responses_stop_at_the_memory_budget_and_end_with_their_server():
-    async with open_model(Script("la" * 2000, tokens_per_second=20)) as model:
+    async with open_model(endless()) as model:
         server = open_server({"chat": model}, port=0, drain_seconds=0, responses=ResponseStore(100))
         async with server as running, client_for(running.port) as client:
             await client.responses.create(model="chat", input="one", background=True)

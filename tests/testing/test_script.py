@@ -23,6 +23,7 @@ from llama_actors import (
     open_model,
     open_supervisor,
 )
+from llama_actors.hosting.link import Watchdog
 from llama_actors.testing import Script
 from tests.support.driving import drain, gather, read, until
 
@@ -155,12 +156,19 @@ async def test_a_stall_holds_at_an_exact_token_and_fills_the_queue():
         assert (await drain(first))[1].text == "abcdef"
 
 
-async def test_the_watchdog_ends_a_stall_under_process_isolation():
-    script = Script("abcdef")
+async def test_the_watchdog_ends_a_stall_under_process_isolation(monkeypatch):
+    async def watch_only_the_stall(watchdog, run=Watchdog.run):
+        """On a busy machine, any other step could take long enough to pass for a hang."""
+        await until(lambda: opened and opened[0].stats().completion_tokens >= 2)
+        await (anyio.sleep_forever() if opened[0].stats().restarts else run(watchdog))
+
+    monkeypatch.setattr(Watchdog, "run", watch_only_the_stall)
+    script, opened = Script("abcdef"), []
     script.stall(after_tokens=2)
     async with open_model(script, isolation="process", hang_seconds=0.2) as model:
+        opened.append(model)
         assert (await model.generate("hi")).text == "abcdef"
-        assert model.stats().restarts >= 1
+        assert model.stats().restarts == 1
 
 
 @pytest.mark.parametrize("slow", [False, True])

@@ -41,7 +41,7 @@ class Layout:
 
 
 class Vision:
-    """One model's. The projector is looked for when the first image comes."""
+    """Lays out one model's images. Its projector is looked for when the first image comes."""
 
     def __init__(
         self,
@@ -99,7 +99,8 @@ def _tiles_in(tokens: list[int]) -> list[tuple[int, int]]:
     tiles, end = [], 0
     for token, run in groupby(tokens):
         start, end = end, end + len(list(run))
-        tiles += [(start, end)] * (token < 0)
+        if token < 0:
+            tiles.append((start, end))
     return tiles
 
 

@@ -196,14 +196,14 @@ def open_output(output: Path | None) -> Iterator[IO[bytes]]:
     target = output.resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"{output} is not a file, so it cannot be replaced")
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    unfinished = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        file = partial.open("wb")
+        file = unfinished.open("wb")
     except OSError as error:
         raise ValueError(f"cannot write {output}: {error.strerror}") from None
 
     def tidy_and_die(number: int, frame: object) -> None:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
@@ -213,10 +213,10 @@ def open_output(output: Path | None) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+        unfinished.replace(target)
     finally:
         signal.signal(signal.SIGTERM, usual)
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 _LINES_NAMED = 10

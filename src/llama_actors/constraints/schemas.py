@@ -203,9 +203,8 @@ class Rewriter:
 
     def _branches_have_distinct_tags(self, schema: dict[str, Any]) -> bool:
         """Whether a `oneOf` is told apart by constants. llguidance cannot see that if they are numbers."""
-        with suppress(
-            LookupError, TypeError, AttributeError, InvalidConstraint
-        ):  # Then it has no such shape.
+        # Any of these errors means that the schema has another shape.
+        with suppress(LookupError, TypeError, AttributeError, InvalidConstraint):
             branches = list(map(self._followed, schema["oneOf"]))
             if all("const" in branch or "enum" in branch for branch in branches):
                 return _are_distinct(branches)

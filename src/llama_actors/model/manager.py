@@ -203,7 +203,8 @@ class ModelManager:
     # What a user's task does. None of its clean-up waits, since a cancellation could cut that short.
 
     def _available(self, name: str) -> _Instance | None:
-        listing = self._listings[name]
+        if not (listing := self._listings.get(name)):
+            raise KeyError(f"there is no model called {name!r}; use one of: {', '.join(self._listings)}")
         if (instance := self._current.get(name)) and instance.has_left_service:
             self._retire(instance)
         if name not in self._current and name not in self._swapping:

@@ -10,13 +10,13 @@ from llama_actors import Message, ModelInfo, Reasoning, Text, ToolCall
 from llama_actors.messages import as_part, request_messages
 from llama_actors.replies import Part
 from llama_actors.server.bodies import (
-    FEW_TOOLS,
     MOST_MESSAGES,
+    TOOL_COUNT,
     Effort,
+    FieldOption,
     GenerationBody,
-    Setting,
-    thinking_settings,
-    tool_settings,
+    thinking_options,
+    tool_options,
 )
 from llama_actors.server.exchange import Exchange
 from llama_actors.server.generation import Generation, Writer
@@ -105,12 +105,12 @@ class CountBody(GenerationBody, kw_only=True):
     messages: Annotated[list[_Turn], Meta(min_length=1, max_length=MOST_MESSAGES)]
     system: str | list[_Text] = ""
     stop_sequences: list[str] = []
-    tools: Annotated[list[_Tool], FEW_TOOLS] = []
+    tools: Annotated[list[_Tool], TOOL_COUNT] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _ThinkingConfig = _ThinkingConfig("disabled")
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
-    """Its place while it was in beta."""
+    """Where clients of the beta API put `output_config.format`."""
     thread: Any = None
 
     # These have no effect.
@@ -124,7 +124,8 @@ class CountBody(GenerationBody, kw_only=True):
     def __post_init__(self) -> None:
         if sum(len(turn.content) for turn in self.messages if isinstance(turn.content, list)) > _MOST_BLOCKS:
             raise Refusal(f"there are more blocks than the limit of {_MOST_BLOCKS:,}", field="messages")
-        if self.thread is not None:  # The SDK's tool runner asks for one, and on this code does without.
+        # The SDK's tool runner asks for a thread, and carries on without one if it gets this error code.
+        if self.thread is not None:
             message = "thread is not supported; send all the messages each time"
             raise Refusal(message, field="thread", code="thread_unsupported_request")
 
@@ -133,14 +134,14 @@ class CountBody(GenerationBody, kw_only=True):
         with blaming("messages"):
             return request_messages([*system, *(one for turn in self.messages for one in _messages_of(turn))])
 
-    def _settings(self, model: ModelInfo) -> Iterator[Setting]:
-        yield from super()._settings(model)
-        yield Setting("stop", self.stop_sequences or None, "stop_sequences")
+    def _options(self, model: ModelInfo) -> Iterator[FieldOption]:
+        yield from super()._options(model)
+        yield FieldOption("stop", self.stop_sequences or None, "stop_sequences")
         for field, shape in (
             ("output_config", self.output_config.format),
             ("output_format", self.output_format),
         ):
-            yield Setting("json_schema", shape and shape.schema, field)
+            yield FieldOption("json_schema", shape and shape.schema, field)
         tools = [
             {
                 "function": {
@@ -154,10 +155,10 @@ class CountBody(GenerationBody, kw_only=True):
         ]
         kind, name = self.tool_choice.type, self.tool_choice.name or ""
         choice = "required" if kind in ("any", "tool") else kind
-        yield from tool_settings(tools, choice, {name} if kind == "tool" else None)
+        yield from tool_options(tools, choice, {name} if kind == "tool" else None)
         thinks = self.thinking.type != "disabled"
-        yield from thinking_settings(model, self.output_config.effort, "thinking", {}, thinks)
-        yield Setting("continue_final_message", self.messages[-1].role == "assistant", "messages")
+        yield from thinking_options(model, self.output_config.effort, "thinking", {}, thinks)
+        yield FieldOption("continue_final_message", self.messages[-1].role == "assistant", "messages")
 
 
 class MessagesBody(CountBody, kw_only=True):
@@ -230,7 +231,7 @@ class _MessageWriter(Writer):
         self._body = body
         self._blocks: list[Json] = []
         self._pieces: list[str] = []
-        """Of the last block's text."""
+        """The last block's text so far."""
 
     def begin(self) -> Iterator[Json]:
         """The prompt's tokens are counted in the last delta, since it is not yet known which are cached."""

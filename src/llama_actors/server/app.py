@@ -29,6 +29,7 @@ from llama_actors.server.refusals import (
     Dialect,
     Refusal,
     log,
+    not_serving,
     refusal_for,
 )
 from llama_actors.server.responses.routes import Responses
@@ -116,7 +117,7 @@ def application(service: Service) -> ASGIApp:
 
 
 async def _list_models(service: Service, exchange: Exchange) -> None:
-    async with service.attending(exchange):
+    async with service.when_loaded(exchange):
         names = list(service.catalog.kinds)
         first, last = (names[0], names[-1]) if names else (None, None)
         listed = {"object": "list", "data": list(map(service.catalog.describe, names))}
@@ -124,7 +125,7 @@ async def _list_models(service: Service, exchange: Exchange) -> None:
 
 
 async def _show_model(service: Service, exchange: Exchange) -> None:
-    async with service.attending(exchange):
+    async with service.when_loaded(exchange):
         name = service.catalog.find(exchange.request.path_params["name"])
         await exchange.respond(service.catalog.describe(name))
 
@@ -136,7 +137,7 @@ async def _show_metrics(service: Service, exchange: Exchange) -> None:
 async def _show_health(service: Service, exchange: Exchange) -> None:
     """Whether to leave the process running."""
     if service.state == "ok" and not await service.catalog.is_healthy():
-        raise Refusal("a model has stopped, or none is open", status=503, code="model_stopped")
+        raise not_serving("a model has stopped, or none is open")
     await exchange.respond({"status": service.state})
 
 
@@ -145,7 +146,7 @@ async def _show_readiness(service: Service, exchange: Exchange) -> None:
     if service.state != "ok":
         raise Refusal(f"the server is {service.state}", status=503, code=service.state)
     if not await service.catalog.is_healthy(for_new_work=True):
-        raise Refusal("a model has stopped or is draining, or none is open", status=503, code="model_stopped")
+        raise not_serving("a model has stopped or is draining, or none is open")
     await exchange.respond({"status": "ok"})
 
 

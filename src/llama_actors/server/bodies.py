@@ -24,7 +24,7 @@ _MOST_CONTAINERS = 300_000
 """Millions fit in a body, and making them would hold up the event loop for seconds."""
 MOST_CHOICES = 128
 MOST_MESSAGES = 10_000
-FEW_TOOLS = Meta(max_length=MAX_TOOLS)
+TOOL_COUNT = Meta(max_length=MAX_TOOLS)
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -80,7 +80,7 @@ def allow_only(body: Struct, **neutral: object) -> None:
             raise Refusal(message, field=name, code="unsupported_value")
 
 
-class Setting(NamedTuple):
+class FieldOption(NamedTuple):
     """A value for one of the library's request options, and the field that it came from."""
 
     option: str
@@ -123,60 +123,60 @@ class GenerationBody(_SameName, kw_only=True):
     cache_prompt: bool = True
     user: Any = None
 
-    def settings(self, model: ModelInfo) -> dict[str, Setting]:
+    def options(self, model: ModelInfo) -> dict[str, FieldOption]:
         """By option. Two fields may give one option if they agree."""
-        settings: dict[str, Setting] = {}
-        for new in self._settings(model):
-            if new.value is not None and (old := settings.setdefault(new.option, new)).value != new.value:
+        options: dict[str, FieldOption] = {}
+        for new in self._options(model):
+            if new.value is not None and (old := options.setdefault(new.option, new)).value != new.value:
                 raise Refusal(f"{new.field} and {old.field} disagree; send only one", field=new.field)
-        return settings
+        return options
 
-    def _settings(self, model: ModelInfo) -> Iterator[Setting]:
+    def _options(self, model: ModelInfo) -> Iterator[FieldOption]:
         for name in _SameName.__struct_fields__:
-            yield Setting(name, getattr(self, name), name)
+            yield FieldOption(name, getattr(self, name), name)
         if self.n_predict is None:
             yield token_limit(self.max_tokens, "max_tokens")
         else:  # For 0 only the prompt is wanted, but the engine ends no request before its first token.
             yield token_limit(self.n_predict or 1, "n_predict")
-        yield Setting("top_k", self.top_k and max(self.top_k, 0), "top_k")
+        yield FieldOption("top_k", self.top_k and max(self.top_k, 0), "top_k")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
-        yield Setting("stop", list(filter(None, stops)) or None, "stop")
-        yield Setting("repeat_penalty", self.repetition_penalty, "repetition_penalty")
+        yield FieldOption("stop", list(filter(None, stops)) or None, "stop")
+        yield FieldOption("repeat_penalty", self.repetition_penalty, "repetition_penalty")
         window = model.context_size if self.repeat_last_n == -1 else self.repeat_last_n
-        yield Setting("penalty_window", window, "repeat_last_n")
-        yield Setting(
+        yield FieldOption("penalty_window", window, "repeat_last_n")
+        yield FieldOption(
             "cache_scope", self.cache_scope if self.cache_prompt else secrets.token_hex(), "cache_scope"
         )
 
 
-def token_limit(tokens: int | None, field: str) -> Setting:
-    return Setting("max_tokens", None if tokens is None or tokens < 0 else tokens, field)
+def token_limit(tokens: int | None, field: str) -> FieldOption:
+    return FieldOption("max_tokens", None if tokens is None or tokens < 0 else tokens, field)
 
 
-def thinking_settings(
+def thinking_options(
     model: ModelInfo, effort: Effort | None, field: str, template_variables: Json, wanted: bool | None = None
-) -> Iterator[Setting]:
+) -> Iterator[FieldOption]:
     """Clients send these to any model, so one that has no switch or no levels thinks as it would."""
     variables = template_variables.copy()
-    yield Setting("thinking", variables.pop("enable_thinking", None), "chat_template_kwargs")
+    yield FieldOption("thinking", variables.pop("enable_thinking", None), "chat_template_kwargs")
     if (wanted := False if effort == "none" else wanted) in model.thinking:
-        yield Setting("thinking", wanted, field)
+        yield FieldOption("thinking", wanted, field)
     if effort and effort != "none":
         variables["reasoning_effort"] = effort
-    yield Setting("template_variables", variables or None, "chat_template_kwargs")
+    yield FieldOption("template_variables", variables or None, "chat_template_kwargs")
 
 
-def tool_settings(
+def tool_options(
     tools: Sequence[Json], choice: str | None, only: Collection[str] | None = None
-) -> Iterator[Setting]:
+) -> Iterator[FieldOption]:
     """The tools are as in OpenAI's chat. One is chosen as a subset, since its name may be "auto"."""
     if only is not None:
         tools = [tool for tool in tools if _name_of(tool) in only]
         if missing := set(only).difference(map(_name_of, tools)):
             raise Refusal(f"tool_choice names {min(missing)!r}, which is not in tools", field="tool_choice")
     if tools:
-        yield Setting("tools", tools, "tools")
-        yield Setting("tool_choice", choice, "tool_choice")
+        yield FieldOption("tools", tools, "tools")
+        yield FieldOption("tool_choice", choice, "tool_choice")
     elif choice == "required":
         raise Refusal("tool_choice requires a call, and there are no tools", field="tool_choice")
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from llama_actors import ActorStopped, Embedder, Model, ModelManager
 from llama_actors.hosting.actor import Kind
-from llama_actors.server.refusals import Json, Refusal
+from llama_actors.server.refusals import Json, Refusal, not_serving
 
 Models: TypeAlias = Mapping[str, Model | Embedder] | ModelManager
 
@@ -28,7 +28,7 @@ class Catalog:
 
     def use(self, name: str) -> AbstractAsyncContextManager[Any]:
         if name not in self.kinds:
-            raise Refusal(f"{name} is no longer served", status=503, code="model_stopped")
+            raise not_serving(f"{name} is no longer served")
         models = self._models
         return models.use(name) if isinstance(models, ModelManager) else nullcontext(models[name])
 
@@ -45,7 +45,7 @@ class Catalog:
         """A lone model answers to any name."""
         names = list(self.kinds)
         if not names:
-            raise Refusal("no model is open", status=503, code="model_stopped")
+            raise not_serving("no model is open")
         if asked in names:
             return asked
         if len(names) == 1:

@@ -12,16 +12,16 @@ from msgspec import Meta, Struct
 from llama_actors import Logprob, ModelInfo, Reasoning, Text, ToolCall
 from llama_actors.replies import Part
 from llama_actors.server.bodies import (
-    FEW_TOOLS,
     MOST_CHOICES,
     MOST_MESSAGES,
+    TOOL_COUNT,
     Effort,
+    FieldOption,
     GenerationBody,
-    Setting,
     allow_only,
-    thinking_settings,
+    thinking_options,
     token_limit,
-    tool_settings,
+    tool_options,
 )
 from llama_actors.server.exchange import Exchange, encoded
 from llama_actors.server.generation import Generation, Writer, finite, token_text, with_alternatives
@@ -63,9 +63,9 @@ class CompletionBody(_ChoicesBody, kw_only=True):
         given = self.prompt
         return [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
-    def _settings(self, model: ModelInfo) -> Iterator[Setting]:
-        yield from super()._settings(model)
-        yield Setting("logprobs", self.logprobs, "logprobs")
+    def _options(self, model: ModelInfo) -> Iterator[FieldOption]:
+        yield from super()._options(model)
+        yield FieldOption("logprobs", self.logprobs, "logprobs")
 
 
 class _PlainText(Struct, tag="text", forbid_unknown_fields=True):
@@ -113,7 +113,7 @@ class ChatBody(_ChoicesBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
     response_format: _PlainText | _AnyObject | _BySchema | None = None
-    tools: Annotated[list[Json], FEW_TOOLS] = []
+    tools: Annotated[list[Json], TOOL_COUNT] = []
     tool_choice: Literal["auto", "none", "required"] | _Function | _Allowed | None = None
     parallel_tool_calls: bool = True
     thinking: bool | None = None
@@ -140,27 +140,27 @@ class ChatBody(_ChoicesBody, kw_only=True):
         allow_only(self, modalities=["text"], verbosity="medium")
         allow_only(self, add_generation_prompt=not self.continue_final_message)
 
-    def _settings(self, model: ModelInfo) -> Iterator[Setting]:
-        yield from super()._settings(model)
+    def _options(self, model: ModelInfo) -> Iterator[FieldOption]:
+        yield from super()._options(model)
         yield token_limit(self.max_completion_tokens, "max_completion_tokens")
-        yield Setting("logprobs", self.top_logprobs if self.logprobs else None, "top_logprobs")
+        yield FieldOption("logprobs", self.top_logprobs if self.logprobs else None, "top_logprobs")
         match self.response_format:
             case _AnyObject(schema):
-                yield Setting("json_schema", schema or {"type": "object"}, "response_format")
+                yield FieldOption("json_schema", schema or {"type": "object"}, "response_format")
             case _BySchema(described):
-                yield Setting("json_schema", described.schema, "response_format")
+                yield FieldOption("json_schema", described.schema, "response_format")
         match self.tool_choice:
             case _Function(function):
-                yield from tool_settings(self.tools, "required", {function.name})
+                yield from tool_options(self.tools, "required", {function.name})
             case _Allowed(subset):
-                yield from tool_settings(
+                yield from tool_options(
                     self.tools, subset.mode, {tool.function.name for tool in subset.tools}
                 )
             case choice:
-                yield from tool_settings(self.tools, choice)
-        yield Setting("continue_final_message", self.continue_final_message, "continue_final_message")
-        yield Setting("thinking", self.thinking, "thinking")
-        yield from thinking_settings(
+                yield from tool_options(self.tools, choice)
+        yield FieldOption("continue_final_message", self.continue_final_message, "continue_final_message")
+        yield FieldOption("thinking", self.thinking, "thinking")
+        yield from thinking_options(
             model, self.reasoning_effort, "reasoning_effort", self.chat_template_kwargs
         )
 

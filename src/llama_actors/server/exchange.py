@@ -48,7 +48,7 @@ class Exchange:
         """How it ended. Until it has, this is nginx's code for a client that left."""
         self.load_seconds = 0.0
         self.slowest: Reply | None = None
-        """Of its replies."""
+        """The one of its replies that took longest, whose timings stand for the whole request."""
         self._send = send
         self._sending = anyio.Lock(fast_acquire=True)
         self._has_started = False

@@ -42,6 +42,7 @@ class Writer(ABC):
     reply: Reply
     """Set before `end`."""
     stops_at_call = False
+    """Whether the first tool call ends the reply, for a client that wants no parallel ones."""
     cut: FinishReason | None = None
     """Once it is set, the reply has ended for this reason, and no more is added."""
 
@@ -66,8 +67,8 @@ class Generation:
         self._exchange = exchange
         self._model = model
         self._body = body
-        self._settings = body.settings(model.info)
-        self.options = {setting.option: setting.value for setting in self._settings.values()}
+        self._given = body.options(model.info)
+        self.options = {given.option: given.value for given in self._given.values()}
 
     @asynccontextmanager
     async def writing(
@@ -78,26 +79,25 @@ class Generation:
         The writers of one prompt are together. All are accepted before a byte is sent, so that a refusal
         can still be a status code.
         """
-        exchange, each = self._exchange, len(writers) // len(prompts)
-        if len(writers) > (
-            capacity := self._limits.capacity(self._model)
-        ):  # A 429 would invite endless tries.
+        exchange, per_prompt = self._exchange, len(writers) // len(prompts)
+        capacity = self._limits.capacity(self._model)
+        if len(writers) > capacity:  # A 429 would invite endless tries.
             message = f"{len(writers)} choices exceed the slots and the queue ({capacity})"
-            raise Refusal(message, field="n" if each > 1 else "prompt")
+            raise Refusal(message, field="n" if per_prompt > 1 else "prompt")
         async with AsyncExitStack() as stack:
             stack.enter_context(self._limits.places(self._model, len(writers)))
             with self.blaming(open_stream):
                 streams = [
                     await stack.enter_async_context(open_stream(prompt, **self._options_of(number)))
                     for prompt in prompts
-                    for number in range(each)
+                    for number in range(per_prompt)
                 ]
             if self._body.stream:
                 await stack.enter_async_context(exchange.events(partial(_failure, exchange, writers[0])))
             with self._blaming_constraint():
                 await run_together(partial(self._write, *pair) for pair in zip(writers, streams, strict=True))
             exchange.slowest = max(
-                (each.reply for each in writers), key=lambda reply: reply.timings.total_seconds
+                (writer.reply for writer in writers), key=lambda reply: reply.timings.total_seconds
             )
             yield
 
@@ -122,7 +122,7 @@ class Generation:
                 # The library names a bad option only in its message, so this adds options until it objects.
                 # Making a stream checks its arguments, and starts nothing.
                 options = {}
-                for option, value, field in self._settings.values():
+                for option, value, field in self._given.values():
                     options[option] = value
                     with blaming(field):
                         open_stream("a valid prompt", **options)
@@ -133,9 +133,7 @@ class Generation:
         try:
             yield
         except InvalidConstraint as error:
-            field = next(
-                (self._settings[name].field for name in _CONSTRAINTS if name in self._settings), None
-            )
+            field = next((self._given[name].field for name in _CONSTRAINTS if name in self._given), None)
             raise Refusal(str(error), field=field, code="invalid_constraint") from None
 
     def _options_of(self, choice: int) -> dict[str, Any]:

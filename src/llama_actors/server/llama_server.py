@@ -112,7 +112,7 @@ async def infill(service: Service, exchange: Exchange) -> None:
 
 
 async def _infill_prompt(model: Model, body: InfillBody, max_tokens: int) -> tuple[list[int], bool]:
-    """Laid out and cut as llama-server does, but with the start token first. Also whether anything was."""
+    """The prompt as llama-server makes it, but with the start token first, and whether any text was cut."""
     special, context_size = model.info.special_tokens, model.info.context_size
     if not special.keys() >= {"fim_prefix", "fim_suffix", "fim_middle"}:
         raise Refusal("this model has no tokens for filling in the middle", status=501)
@@ -191,16 +191,13 @@ class _InfillWriter(Writer):
 
     def _result(self, content: str) -> Json:
         reply = self.reply
+        stop_type = "limit" if reply.finish_reason == "length" else "word" if reply.stop_string else "eos"
         result = {
             "index": self._index,
             "content": content,
             "model": self._exchange.model,
             "stop": True,
-            "stop_type": "limit"
-            if reply.finish_reason == "length"
-            else "word"
-            if reply.stop_string
-            else "eos",
+            "stop_type": stop_type,
             "stopping_word": reply.stop_string or "",
             "truncated": self._was_cut,
             "tokens_evaluated": reply.usage.prompt_tokens,

@@ -37,6 +37,11 @@ class Refusal(Exception):
         self.overflow: ContextOverflow | None = None
 
 
+def not_serving(message: str) -> Refusal:
+    """The model or the whole server has stopped, so a client should try another."""
+    return Refusal(message, status=503, code="model_stopped")
+
+
 @contextmanager
 def blaming(field: str) -> Iterator[None]:
     """Refuse the request for this field if the library finds a bad argument inside the block."""
@@ -58,7 +63,7 @@ def refusal_for(error: Exception) -> Refusal:
         case Overloaded():
             return Refusal(str(error), status=429, code="overloaded")
         case ActorStopped():
-            return Refusal(str(error), status=503, code="model_stopped")
+            return not_serving(str(error))
         case InvalidOutput():  # Its message quotes the reply, which no log may hold.
             log.error("http request failed", error=type(error).__name__)
             return Refusal(str(error), status=500)

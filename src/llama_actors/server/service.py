@@ -16,7 +16,7 @@ from llama_actors.server.bodies import Body, read_body, read_field
 from llama_actors.server.catalog import Catalog, Models
 from llama_actors.server.exchange import ClientLimits, Exchange
 from llama_actors.server.metrics import Metrics
-from llama_actors.server.refusals import Refusal
+from llama_actors.server.refusals import not_serving
 from llama_actors.server.responses.store import ResponseStore, rows_of
 from llama_actors.validation import converted
 
@@ -27,11 +27,11 @@ _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:[0-9]+
 class Settings:
     """The options of `create_app`."""
 
-    api_key: str | None = None
-    max_queue: int = 128
-    max_body_bytes: int = 8 << 20
-    cors_origins: Sequence[str] = ()
-    parse_special: bool = True
+    api_key: str | None
+    max_queue: int
+    max_body_bytes: int
+    cors_origins: Sequence[str]
+    parse_special: bool
 
     def __post_init__(self) -> None:
         key = converted("api_key", self.api_key, str | None)
@@ -98,12 +98,10 @@ class Service:
             self._in_flight.discard(scope)
             self._changed.notify()
         if scope.cancelled_caught:
-            raise Refusal(
-                "the server stopped before this request could finish", status=503, code="model_stopped"
-            )
+            raise not_serving("the server stopped before this request could finish")
 
     @asynccontextmanager
-    async def attending(self, exchange: Exchange) -> AsyncIterator[None]:
+    async def when_loaded(self, exchange: Exchange) -> AsyncIterator[None]:
         """Wait for the models if they are loading. That and the block are cancelled if the client leaves."""
         async with exchange.while_connected():
             if self.state == "loading":
@@ -128,12 +126,10 @@ class Service:
     ) -> AsyncIterator[Body]:
         """The block is cancelled if the client leaves."""
         if self.state == "draining":
-            refusal = Refusal(
-                "the server is draining, and takes no new work", status=503, code="model_stopped"
-            )
+            refusal = not_serving("the server is draining, and takes no new work")
             refusal.headers = {"connection": "close"}
             raise refusal
-        async with self.limits.receive(exchange.request) as given, self.attending(exchange):
+        async with self.limits.receive(exchange.request) as given, self.when_loaded(exchange):
             exchange.model = self.catalog.choose(
                 read_field("model", given.pop("model", None), str | None), kind
             )

@@ -183,9 +183,8 @@ class Calls:
         if found.name and found.name not in tools and not is_certain:
             raise Malformed
         calls = [(yield from self.body.read(reader, found, self.heads[head], tools))]
-        if not words(
-            self.start + (self.separator or "")
-        ):  # Each call stands alone, so this one need not wait.
+        # Where each call stands alone, this one need not wait for the next.
+        if not words(self.start + (self.separator or "")):
             return calls
         another = (self.separator or "") + self.opening
         # The end may be cut short, since any of its markers may be a token that ends generation.

@@ -83,10 +83,8 @@ class Blocks:
         output.edge()
         heads = [*self.calls.heads_after_text] if self.calls and expected.tools else []
         closer = words(end)[0]
-        while (yield from reader.stream(output.reasoning, closer, *_first_words(heads))) not in (
-            closer,
-            None,
-        ):
+        markers = (closer, *_first_words(heads))
+        while (yield from reader.stream(output.reasoning, *markers)) not in (closer, None):
             # A model may forget to close the block. But a call that it only thinks about must not be run.
             written: list[str] = []
             calls: list[ToolCall] = []

@@ -14,9 +14,9 @@ from llama_actors import ActorStopped, Message, Model, Overloaded, Session, Stor
 from llama_actors.actors.tasks import Signal
 from llama_actors.server.exchange import Exchange
 from llama_actors.server.generation import Generation, follow
-from llama_actors.server.refusals import Json, Refusal, blaming, refusal_for
+from llama_actors.server.refusals import Json, Refusal, blaming, not_serving, refusal_for
 from llama_actors.server.responses.request import ResponsesBody
-from llama_actors.server.responses.response import ID, Record, Response, ended, failed
+from llama_actors.server.responses.response import ID, Record, Response, ending_of, failed_ending
 from llama_actors.server.responses.store import SESSION_PREFIX
 from llama_actors.server.service import Service
 from llama_actors.sessions.journal import decode
@@ -94,9 +94,7 @@ class Background:
         exchange.model, name = record.head["model"], SESSION_PREFIX + id
         if exchange.model not in self._service.catalog.kinds:
             elsewhere = Follower(await Response.of(record))
-            elsewhere.failure = Refusal(
-                f"{exchange.model} is not served here", status=503, code="model_stopped"
-            )
+            elsewhere.failure = not_serving(f"{exchange.model} is not served here")
             return elsewhere
         async with AsyncExitStack() as held:
             model: Model = await held.enter_async_context(self._service.model_for(exchange))
@@ -148,7 +146,7 @@ class Background:
         try:
             with blaming("input"):
                 await follow(model, turn.events(), response, announce, turn.cancel)
-            ending = await ended(model, response.reply, exchange.timings_of(response.reply))
+            ending = await ending_of(model, response.reply, exchange.timings_of(response.reply))
         except (ActorStopped, StoreError):
             if not (record := await load(self._service, response.id)).ending:
                 raise
@@ -156,7 +154,7 @@ class Background:
             return
         except Exception as error:
             refusal = refusal_for(error)
-            ending = failed(refusal, exchange.error_for(refusal))
+            ending = failed_ending(refusal, exchange.error_for(refusal))
         await self._service.responses.finish(response.as_row(ending))
         if stored := await self._service.responses.get(response.id):  # Another worker's may have been first.
             ending = decode(stored, Record).ending or ending

@@ -10,16 +10,16 @@ from msgspec import Meta, Struct
 from llama_actors import Message, ModelInfo
 from llama_actors.messages import request_messages
 from llama_actors.server.bodies import (
-    FEW_TOOLS,
     MOST_MESSAGES,
+    TOOL_COUNT,
     Effort,
+    FieldOption,
     GenerationBody,
-    Setting,
     allow_only,
     read_field,
-    thinking_settings,
+    thinking_options,
     token_limit,
-    tool_settings,
+    tool_options,
 )
 from llama_actors.server.refusals import Json, Refusal, blaming
 
@@ -145,7 +145,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     store: bool = True
     background: bool = False
     max_output_tokens: int | None = None
-    tools: Annotated[list[_Tool], FEW_TOOLS] = []
+    tools: Annotated[list[_Tool], TOOL_COUNT] = []
     tool_choice: Literal["auto", "none", "required"] | _Function | _Allowed = "auto"
     parallel_tool_calls: bool = True
     text: _TextConfig = _TextConfig()
@@ -179,25 +179,25 @@ class ResponsesBody(GenerationBody, kw_only=True):
     def items(self) -> list[Item]:
         return [_Message("user", self.input)] if isinstance(self.input, str) else read_items(self.input)
 
-    def _settings(self, model: ModelInfo) -> Iterator[Setting]:
-        yield from super()._settings(model)
+    def _options(self, model: ModelInfo) -> Iterator[FieldOption]:
+        yield from super()._options(model)
         yield token_limit(self.max_output_tokens, "max_output_tokens")
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
-            yield Setting("logprobs", self.top_logprobs, "top_logprobs")
+            yield FieldOption("logprobs", self.top_logprobs, "top_logprobs")
         match self.text.format:
             case _AnyObject():
-                yield Setting("json_schema", {"type": "object"}, "text")
+                yield FieldOption("json_schema", {"type": "object"}, "text")
             case _BySchema(schema):
-                yield Setting("json_schema", schema, "text")
+                yield FieldOption("json_schema", schema, "text")
         tools = [{"function": msgspec.structs.asdict(tool)} for tool in self.tools]
         match self.tool_choice:
             case _Function(name):
-                yield from tool_settings(tools, "required", {name})
+                yield from tool_options(tools, "required", {name})
             case _Allowed(mode, allowed):
-                yield from tool_settings(tools, mode, {tool.name for tool in allowed})
+                yield from tool_options(tools, mode, {tool.name for tool in allowed})
             case choice:
-                yield from tool_settings(tools, choice)
-        yield from thinking_settings(model, self.reasoning.effort, "reasoning", self.chat_template_kwargs)
+                yield from tool_options(tools, choice)
+        yield from thinking_options(model, self.reasoning.effort, "reasoning", self.chat_template_kwargs)
 
 
 def read_items(given: Sequence[Json]) -> list[Item]:

@@ -128,7 +128,7 @@ class Response(Writer):
         return self.events[known:]
 
     def fail(self, refusal: Refusal, error: Json) -> list[Json]:
-        return [] if self.ending else self.finish(failed(refusal, error))
+        return [] if self.ending else self.finish(failed_ending(refusal, error))
 
     def _continue(self, kind: str) -> None:
         if self._item and self._item["type"] == kind:
@@ -178,7 +178,7 @@ class Response(Writer):
         self.events.append({"type": f"response.{kind}", "sequence_number": len(self.events), **fields})
 
 
-async def ended(model: Model, reply: Reply, timings: Json) -> Json:
+async def ending_of(model: Model, reply: Reply, timings: Json) -> Json:
     """The engine does not tell reasoning from text, so its tokens are counted afresh."""
     usage = reply.usage
     reasoning_tokens = len(await model.tokenize(reply.reasoning)) if reply.reasoning else 0
@@ -198,7 +198,7 @@ async def ended(model: Model, reply: Reply, timings: Json) -> Json:
     }
 
 
-def failed(refusal: Refusal, error: Json) -> Json:
+def failed_ending(refusal: Refusal, error: Json) -> Json:
     """A response's error may have only a few codes."""
     code = "invalid_prompt" if refusal.status < 500 else "server_error"
     return {"status": "failed", "error": error["error"] | {"code": code}}

@@ -14,7 +14,7 @@ from llama_actors.server.generation import Generation
 from llama_actors.server.refusals import Json, Refusal
 from llama_actors.server.responses.background import Background, Follower, load
 from llama_actors.server.responses.request import Item, Reference, ResponsesBody, messages_of, read_items
-from llama_actors.server.responses.response import ID, ITEM_ID, Response, ended, error_event
+from llama_actors.server.responses.response import ID, ITEM_ID, Response, ending_of, error_event
 from llama_actors.server.service import Service
 from llama_actors.sessions.journal import decode
 
@@ -50,7 +50,7 @@ class Responses:
             service.model_for(exchange) as model,
             Generation(service, exchange, model, body).writing(model.stream, [messages], [response]),
         ):
-            ending = await ended(model, response.reply, exchange.timings)
+            ending = await ending_of(model, response.reply, exchange.timings)
             if body.store:  # First, since the client may follow it as soon as it hears of the end.
                 await service.responses.add(response.as_row(ending))
             await exchange.send_events(response.finish(ending))
@@ -70,11 +70,11 @@ class Responses:
             query = msgspec.convert(dict(exchange.request.query_params), _Query, strict=False)
         except msgspec.ValidationError as error:
             raise Refusal(f"the query is not valid: {error}") from None
-        async with self._service.attending(exchange):
+        async with self._service.when_loaded(exchange):
             await _show(exchange, await self._background.find(exchange, _id_in(exchange)), query)
 
     async def cancel(self, exchange: Exchange) -> None:
-        async with self._service.attending(exchange):
+        async with self._service.when_loaded(exchange):
             follower = await self._background.find(exchange, _id_in(exchange))
             if not follower.response.head["background"]:
                 raise Refusal("only a background response can be cancelled; disconnect to cancel any other")
@@ -82,7 +82,7 @@ class Responses:
             await exchange.respond(follower.response.as_json())
 
     async def delete(self, exchange: Exchange) -> None:
-        async with self._service.attending(exchange):
+        async with self._service.when_loaded(exchange):
             record = await load(self._service, id := _id_in(exchange))
             if not record.ending:
                 with suppress(Refusal):  # It is deleted even if its model is no longer served.
