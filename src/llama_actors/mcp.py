@@ -5,14 +5,16 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from mcp import Client, ClientSession, MCPError, types
-
 from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.arguments import as_json
 from llama_actors.chat.tools import LONGEST_NAME, UNFIT_FOR_NAMES, Tool
 from llama_actors.errors import InvalidConstraint, ToolError
+from llama_actors.extras import needing_extra
 from llama_actors.log import Logger
 from llama_actors.validation import checked_text, converted
+
+with needing_extra("mcp"):
+    from mcp import Client, ClientSession, MCPError, types
 
 __all__ = ["mcp_tools"]
 

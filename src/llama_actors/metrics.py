@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-
 from llama_actors import Embedder, Model, ModelManager, Stats
+from llama_actors.extras import needing_extra
+
+with needing_extra("metrics"):
+    from prometheus_client import Metric
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 __all__ = ["Collector"]
 

@@ -14,11 +14,21 @@ ROOT = HERE.parents[1]
 WITHHELD = {"llama_ROOT", "MAKEFLAGS", "MAKELEVEL", "PYTHONPATH", "RELEASE"}
 
 
+def environment(variables: dict[str, str | Path]) -> dict[str, str | Path]:
+    return {name: value for name, value in os.environ.items() if name not in WITHHELD} | variables
+
+
+def start(*command: str | Path, cwd: Path, **variables: str | Path) -> subprocess.Popen[str]:
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    return subprocess.Popen(command, cwd=cwd, env=environment(variables), text=True, **pipes)
+
+
 def attempt(
     *command: str | Path, cwd: Path = ROOT, **variables: str | Path
 ) -> subprocess.CompletedProcess[str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in WITHHELD}
-    return subprocess.run(command, cwd=cwd, env=inherited | variables, capture_output=True, text=True)
+    return subprocess.run(
+        command, cwd=cwd, env=environment(variables), input="", capture_output=True, text=True
+    )
 
 
 def run(*command: str | Path, cwd: Path = ROOT, **variables: str | Path) -> str:
@@ -39,16 +49,32 @@ def generate(*python: str | Path, model: Path, **variables: str | Path) -> dict[
     return json.loads(run(*python, HERE / "generate.py", model, cwd=model.parent, **variables))
 
 
+def use(extra: str, python: Path, *arguments: str | Path) -> Any:
+    return json.loads(run(python, HERE / "extras.py", extra, *arguments, cwd=python.parent))
+
+
 def generate_beside(python: Path, model: Path, first: str, peer: Path) -> dict[str, Any]:
     return json.loads(run(python, HERE / "beside.py", model, first, cwd=model.parent, PYTHONPATH=peer))
 
 
 def install(folder: Path, *requirements: str | Path, **variables: str | Path) -> Path:
-    """Make an environment in `folder`, and return its Python. Needing to compile llama.cpp is a failure."""
-    run(sys.executable, "-m", "venv", folder)
+    """Make an environment with nothing else, and return its Python. Compiling llama.cpp is a failure."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    python = folder / "bin/python"
     options = ("--no-cache-dir", "--no-compile", "--only-binary", "llama-cpp-python")
-    run(folder / "bin/pip", "install", *options, *requirements, cwd=folder, **variables)
-    return folder / "bin/python"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        *options,
+        *requirements,
+        cwd=folder,
+        **variables,
+    )
+    return python
 
 
 def symbols(library: Path, *options: str) -> set[str]:

@@ -18,9 +18,9 @@ def test_each_binding_generates_with_its_own_llama_cpp(first, dense, pinned, exp
 
 def test_no_symbol_of_another_llama_cpp_can_stand_in_for_a_bundled_one(pinned):
     theirs = set()
-    for name in ("llama", "ggml", "ggml-base"):
+    for name in ("llama", "mtmd", "ggml", "ggml-base"):
         theirs |= symbols(pinned / f"llama_cpp/lib/lib{name}.so", "--defined-only")
-    assert {"llama_backend_init", "ggml_init"} <= theirs
+    assert {"llama_backend_init", "mtmd_tokenize", "ggml_init"} <= theirs
 
     extension = Path(_native.__file__)
     libraries = list(extension.parent.glob("libs/*.so"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.installs.commands import ROOT, generate, install, run
+from tests.installs.commands import ROOT, generate, install, run, use
 
 pytestmark = [pytest.mark.installs, pytest.mark.timeout(1200)]
 
@@ -41,13 +41,14 @@ def sdist(tmp_path_factory):
 
 
 @pytest.fixture
-def check(dense, expected_text):
+def check(dense, expected_text, image_question, expected_answers):
     def generates_on_its_own(python):
         report = generate(python, model=dense)
         assert report["text"] == expected_text
         outside = [path for path in map(Path, report["libraries"]) if python.parents[1] not in path.parents]
         assert all(path.name.startswith("libgomp") for path in outside)
-        assert "llama_cpp_python" not in run(python, "-m", "pip", "list", cwd=python.parent)
+        assert not list(python.parents[1].rglob("llama_cpp*.dist-info"))
+        assert use("vision", python, *image_question) == expected_answers
 
     return generates_on_its_own
 
@@ -64,12 +65,14 @@ def test_the_sdist_holds_the_sources_and_nothing_untracked(sdist):
 
 
 def test_the_sdist_installs(sdist, compiled_requirement, check, tmp_path):
-    check(install(tmp_path, "--find-links", compiled_requirement, sdist))
+    check(install(tmp_path, "--find-links", compiled_requirement, f"{sdist}[vision]"))
 
 
 def test_a_git_url_installs(compiled_requirement, check, tmp_path):
-    check(install(tmp_path, "--find-links", compiled_requirement, f"git+{ROOT.as_uri()}"))
+    check(
+        install(tmp_path, "--find-links", compiled_requirement, f"llama-actors[vision] @ git+{ROOT.as_uri()}")
+    )
 
 
 def test_a_build_against_llama_root_needs_no_other_llama_cpp(pinned, check, tmp_path):
-    check(install(tmp_path, ROOT, llama_ROOT=pinned))
+    check(install(tmp_path, f"{ROOT}[vision]", llama_ROOT=pinned))

@@ -8,25 +8,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.installs import commands
 from tests.installs.commands import HERE, ROOT, attempt, generate, generate_beside, install, run
 
 pytestmark = [pytest.mark.installs, pytest.mark.timeout(1200)]
 
-
-@pytest.fixture(scope="module")
-def release():
-    return commands.compiled_llama("RELEASE=ON")
-
-
-@pytest.fixture(scope="module")
-def wheel(release, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    prefix = shutil.copytree(release, folder / "prefix")
-    run("make", "wheel", f"DIST={folder}", llama_ROOT=prefix)
-    shutil.rmtree(prefix)
-    [built] = folder.glob("*.whl")
-    return built
+HOLDERS = {
+    "_native": ["The llama_actors authors", "Wenzel Jakob"],
+    "libactors-llama": ["The ggml authors"],
+    "libactors-ggml": ["The ggml authors"],
+    "libactors-backend": ["Mozilla Foundation", "Jeffrey Quesnelle"],
+    "libactors-mtmd": ["Yann Collet", "Secret Labs", "William Casarin"],
+    "libgomp": ["GCC RUNTIME LIBRARY EXCEPTION"],
+}
+"""Whose notices each binary needs, by the start of its name."""
 
 
 @pytest.fixture(scope="module")
@@ -85,29 +79,30 @@ def test_it_lives_beside_llama_cpp_python(first, python, dense, pinned, expected
 
 
 @pytest.mark.parametrize(
-    ("cpu", "variant", "features"),
+    ("cpu", "variant", "features", "kernels"),
     [
-        ("Nehalem", "sse42", set()),
-        ("SandyBridge", "sandybridge", {"AVX"}),
-        ("Haswell", "haswell", {"AVX", "AVX2"}),
+        ("Nehalem", "sse42", set(), "upstream"),
+        ("SandyBridge", "sandybridge", {"AVX"}, "upstream"),
+        ("Haswell", "haswell", {"AVX", "AVX2"}, "avx2"),
     ],
 )
 def test_each_cpu_generates_with_the_best_variant_that_it_can_run(
-    cpu, variant, features, python, dense, expected_text
+    cpu, variant, features, kernels, python, dense, expected_text
 ):
     report = generate("qemu-x86_64", "-cpu", cpu, python, model=dense)
     assert report["text"] == expected_text
     assert {name for name in report["backends"]["CPU"] if name.startswith("AVX")} == features
+    assert report["kernels"] == kernels
     assert f"libactors-backend-cpu-{variant}.so" in names_of(report, "libactors-backend-cpu")
 
 
-def test_only_the_cpu_variants_hold_avx_instructions(binaries):
-    """Emulation proves the code that one generation runs. This covers the rest."""
+def test_only_the_cpu_variants_and_our_kernels_hold_avx_instructions(binaries):
+    """Emulation proves the code that one generation runs. This covers the rest of llama.cpp."""
     for binary in binaries:
         if "backend-cpu" not in binary.name or binary.stem.endswith(("x64", "sse42", "haswell")):
             code = run("objdump", "--disassemble", "--no-show-raw-insn", binary)
             has_avx = re.search(r"\tv\w+ .*%[xyz]mm", code) is not None
-            assert has_avx == binary.stem.endswith("haswell"), binary.name
+            assert has_avx == ("haswell" in binary.name or "_native" in binary.name), binary.name
 
 
 def test_no_binary_refers_to_where_it_was_built(binaries, wheel):
@@ -129,11 +124,6 @@ def test_it_needs_only_what_every_linux_has(wheel):
 def test_everything_bundled_has_its_licence(wheel, binaries):
     with zipfile.ZipFile(wheel) as archive:
         licences = "".join(archive.read(name).decode() for name in archive.namelist() if "/licenses/" in name)
-    for holder in (
-        "The llama_actors authors",
-        "The ggml authors",
-        "Wenzel Jakob",
-        "GCC RUNTIME LIBRARY EXCEPTION",
-    ):
-        assert holder in licences
-    assert all(binary.name.startswith(("_native.", "libactors-", "libgomp-")) for binary in binaries)
+    bundled = {re.match(r"(libactors-)?[a-z_]+", binary.name)[0] for binary in binaries}
+    assert bundled == HOLDERS.keys()
+    assert [holder for holders in HOLDERS.values() for holder in holders if holder not in licences] == []
