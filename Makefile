@@ -5,9 +5,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIN := $(shell cat vendor/llama.cpp/pin)
 
-# Only ON switches these on. To make's `if`, RELEASE=OFF would be as true as any other text.
+# Only these values switch them on. To make's `if`, RELEASE=OFF would be as true as any other text.
 IS_RELEASE := $(filter ON,$(RELEASE))
-IS_SANITIZED := $(filter ON,$(SANITIZE))
+SANITIZER := $(filter address thread,$(SANITIZE:ON=address))
 
 # A release holds one CPU backend for each family of CPUs, and loads the best that the machine can run.
 # RDMA would switch itself on, and add a library to the wheel, wherever libibverbs is installed.
@@ -22,7 +22,7 @@ NATIVE_CPU = $(firstword $(shell cc -march=native -dM -E - </dev/null 2>&1 | LC_
 CPU := $(if $(findstring GGML_NATIVE=OFF,$(LLAMA_FLAGS)),$(shell uname -m),$(NATIVE_CPU))
 PINNED := $(BUILDS)/$(PIN)-$(firstword $(shell echo '$(LLAMA_FLAGS)' | cksum))-$(CPU)
 llama_ROOT ?= $(PINNED)
-INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR) $(IS_SANITIZED)' | cksum))
+INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR) $(SANITIZER)' | cksum))
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* $(llama_ROOT)/lib*/libllama.*) \
 	$(addprefix vendor/llama.cpp/,llama.cmake bundle.py NOTICE)
 
@@ -93,12 +93,14 @@ bench: llama-server
 	$(BIN)/pip install --quiet --group bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Python itself is not built with AddressSanitizer, so its run-time has to be loaded first.
-ASAN := LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0
+# Python itself is not built with a sanitizer, so its run-time has to be loaded first.
+PRELOAD = LD_PRELOAD="$$(c++ -print-file-name=$(1)) $$(c++ -print-file-name=libstdc++.so)"
+UNDER_address := env $(call PRELOAD,libasan.so) ASAN_OPTIONS=detect_leaks=0
+UNDER_thread := setarch --addr-no-randomize env $(call PRELOAD,libtsan.so) \
+	TSAN_OPTIONS="halt_on_error=1 suppressions='$(CURDIR)/tests/support/soak/races.txt'"
 
 soak: install
-	$(if $(IS_SANITIZED),$(ASAN)) $(BIN)/python -m tests.support.soak $(ARGS)
+	OMP_WAIT_POLICY=passive $(UNDER_$(SANITIZER)) $(BIN)/python -m tests.support.soak $(ARGS)
 
 llama-server: install
 	$(BIN)/python -m tools.upstream
@@ -150,6 +152,6 @@ $(PINNED): | $(BIN)/pip
 $(INSTALLED): $(VENV)/ready $(NATIVE_SOURCES) | $(llama_ROOT)
 	PATH="$(abspath $(BIN)):$$PATH" llama_ROOT="$(llama_ROOT)" pip install --quiet --no-build-isolation \
 		-C 'build-dir=build/{cache_tag}-$(@F)' -C cmake.define.LLAMA_ACTORS_WERROR=$(or $(WERROR),OFF) \
-		-C cmake.define.LLAMA_ACTORS_SANITIZE=$(or $(IS_SANITIZED),OFF) --editable .
+		-C cmake.define.LLAMA_ACTORS_SANITIZE=$(or $(SANITIZER),OFF) --editable .
 	rm -f $(VENV)/installed-*
 	touch $@

@@ -28,7 +28,7 @@ from llama_actors import ActorStopped, Done, Message, StoreError, Tool, ToolCall
 from llama_actors.sessions.ledger import OUTCOME_UNKNOWN
 from llama_actors.sessions.store.database import Database
 from llama_actors.testing import Script
-from tests.support.postgres import Proxy, running_server
+from tests.support.postgres import Proxy, random_cuts, running_server
 
 LEASE_SECONDS = 0.5
 TALKING, APPROVING = ("talk 1", "talk 2"), "approvals"
@@ -215,14 +215,7 @@ def drill(store, server, folder, seed, faults):
     if not server:
         torment(store, folder, seed, faults, halfway=lambda: None)
         return anyio.run(check, store, folder)
-
-    def cuts(data):
-        return chance.random() < (0.01 if b"COMMIT\0" in data else 0.001) and chance.choice(
-            ["before", "after"]
-        )
-
-    chance = random.Random(seed)
-    with Proxy(server, cuts) as proxy:
+    with Proxy(server, random_cuts(seed)) as proxy:
         torment(proxy.url(store), folder, seed, faults, halfway=lambda: (server.crash(), server.start()))
     return anyio.run(check, store, folder) | {"connections cut": proxy.cut_count}
 

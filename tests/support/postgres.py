@@ -1,6 +1,7 @@
 """A real PostgreSQL server on loopback, and a proxy that cuts connections to it."""
 
 import os
+import random
 import secrets
 import select
 import shutil
@@ -42,6 +43,7 @@ class Server:
 
     def start(self):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
+        options += " -c max_connections=300"  # The soak has many models, and each has a pool.
         options += (
             " -c wal_writer_delay=10s"  # So that a crash loses the commits that did not wait for the disk.
         )
@@ -73,6 +75,17 @@ def running_server():
             yield server
         finally:
             server.crash()
+
+
+def random_cuts(seed):
+    """For a `Proxy`: one commit in a hundred, and one in a thousand of the other messages."""
+
+    def cuts(data):
+        is_cut = chance.random() < (0.01 if b"COMMIT\0" in data else 0.001)
+        return is_cut and chance.choice(["before", "after"])
+
+    chance = random.Random(seed)
+    return cuts
 
 
 class Proxy:

@@ -1,6 +1,6 @@
 """Usage: python -m tests.support.soak [RUN=SIZE]... [seed=N]
 
-The runs are mix=SECONDS, cancels=ROUNDS, worker_kills=KILLS and application_kills=KILLS.
+The runs are mix=SECONDS, fleet=SECONDS, cancels=ROUNDS, worker_kills=KILLS and application_kills=KILLS.
 """
 
 import random
@@ -12,15 +12,18 @@ from tempfile import TemporaryDirectory
 import anyio
 
 from tests.support.soak import drills
+from tests.support.soak.fleet.run import fleet
 from tests.support.soak.mix import mix
 
-DRILLS = {run.__name__: run for run in (drills.cancels, drills.worker_kills, drills.application_kills)}
+ASYNC_RUNS = {
+    run.__name__: run for run in (fleet, drills.cancels, drills.worker_kills, drills.application_kills)
+}
 
 
 def parse(arguments: list[str]) -> dict[str, int]:
     pairs = [argument.partition("=")[::2] for argument in arguments]
     for name, number in pairs:
-        if name not in ("mix", "seed", *DRILLS) or not number.isdecimal():
+        if name not in ("mix", "seed", *ASYNC_RUNS) or not number.isdecimal():
             sys.exit(f"cannot make sense of {name}={number}\n{__doc__}")
     return {name: int(number) for name, number in pairs}
 
@@ -37,7 +40,7 @@ def main() -> None:
         print(f"{name}={size} seed={seed}", flush=True)
         with TemporaryDirectory() as scratch:
             arguments = Path(scratch), size, seed
-            counts = mix(*arguments) if name == "mix" else anyio.run(DRILLS[name], *arguments)
+            counts = mix(*arguments) if name == "mix" else anyio.run(ASYNC_RUNS[name], *arguments)
         print(f"No faults.\n\n{table(counts)}\n", flush=True)
 
 

@@ -14,7 +14,7 @@ from tests.support.soak.episode import run_episode
 from tests.support.soak.setting import LOOPS, Setting, write_models
 
 _STUCK_SECONDS = 900
-_MOST_GROWTH = {"native heap in kB": 8000, "Python allocations": 20_000}
+MOST_GROWTH = {"native heap in kB": 8000, "Python allocations": 20_000}
 
 
 def mix(folder: Path, seconds: int, seed: int) -> Counter[str]:
@@ -39,8 +39,13 @@ def mix(folder: Path, seconds: int, seed: int) -> Counter[str]:
         for name, reading in allocations().items():
             levels[name].append(reading)
         seed = rng.getrandbits(32)
+    return counts + check_levels(levels, MOST_GROWTH)
+
+
+def check_levels(levels: dict[str, list[int]], most_growth: dict[str, int]) -> Counter[str]:
+    counts = Counter[str]()
     for name, readings in levels.items():
-        early, late = check_level(name, readings, _MOST_GROWTH[name])
+        early, late = check_level(name, readings, most_growth[name])
         counts.update({f"{name}, early": early, f"{name}, late": late})
     return counts
 
@@ -49,5 +54,5 @@ def check_level(name: str, readings: list[int], most_growth: int) -> tuple[int, 
     """Caches fill and empty, so compare the most of the first quarter with the least of the last."""
     quarter = max(len(readings) // 4, 1)
     early, late = max(readings[:quarter]), min(readings[-quarter:])
-    assert late - early <= most_growth, f"leak: {name}, after each episode: {readings}"
+    assert late - early <= most_growth, f"leak: {name}, at each rest: {readings}"
     return early, late

@@ -27,9 +27,13 @@ class Claim:
     text: str
     whole: bool
     reply: Reply | None = None
+    calls: list[dict[str, Any]] | None = None
+    """The arguments of its calls, where the caller has no `reply`."""
 
     def agrees_with(self, expected: Reply) -> bool:
         if not (expected.text == self.text if self.whole else expected.text.startswith(self.text)):
+            return False
+        if self.calls not in (None, [call.arguments for call in expected.tool_calls]):
             return False
         if self.reply is None:
             return True
@@ -42,9 +46,9 @@ class Claim:
         )
 
 
-async def verify(path: Path, claims: list[Claim]) -> Counter[str]:
+async def verify(path: Path, claims: list[Claim], context_size: int = CONTEXT_SIZE) -> Counter[str]:
     counts = Counter[str]()
-    async with open_tiny(path, slots=1, context_size=CONTEXT_SIZE, ram_cache_bytes=0) as model:
+    async with open_tiny(path, slots=1, context_size=context_size, ram_cache_bytes=0) as model:
         oracle = _Oracle(model)
         for claim in claims:
             assert len(claim.order.tool_runs) <= 1, "a tool was run twice"
