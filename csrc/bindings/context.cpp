@@ -104,11 +104,12 @@ void bind_context(py::module_& module) {
     py::class_<Tile>(module, "Tile").def_readonly("causal", &Tile::causal);
 
     py::class_<Context>(module, "Context", py::release_gil_before_calling_cpp_dtor())
-        .def(py::init(
-                 [](std::shared_ptr<Model> model, ContextParameters parameters, std::shared_ptr<Model> head) {
-                     return without_gil([&] { return std::make_unique<Context>(model, parameters, head); });
-                 }),
-             "model"_a, "parameters"_a, "head"_a = nullptr)
+        .def(py::init([](std::shared_ptr<Model> model, ContextParameters parameters,
+                         std::shared_ptr<Model> drafter) {
+                 return without_gil([&] { return std::make_unique<Context>(model, parameters, drafter); });
+             }),
+             "model"_a, "parameters"_a, "drafter"_a = nullptr)
+        .def_property_readonly("drafter", &Context::drafter)
         .def_property_readonly("max_drafts", &Context::max_drafts)
         .def_property_readonly("fingerprint", &Context::fingerprint)
         .def_property_readonly("opening_log",

@@ -69,6 +69,11 @@ void bind_model(py::module_& module) {
         .def_property_readonly("size_bytes", fact(llama_model_size))
         .def_property_readonly("layers", fact(llama_model_n_layer))
         .def_property_readonly("head_layers", fact(llama_model_n_layer_nextn))
+        .def_property_readonly("target_layers",
+                               [](const Model& model) {
+                                   return std::vector(model.target_layers().begin(),
+                                                      model.target_layers().end());
+                               })
         .def_property_readonly("recurrent", &Model::recurrent)
         .def_property_readonly("diffuses", fact(llama_model_is_diffusion))
         .def_property_readonly("has_encoder", fact(llama_model_has_encoder))

@@ -1,11 +1,11 @@
-// Numbered sequences that share one KV cache. A sequence's state is the target's memory, plus the MTP
-// head's when there is one, and every operation here treats them as one. Positions are never passed
-// in: the context knows each sequence's length. Each row of a tile counts as a token, and a sequence
-// cannot be cut inside a tile. The head follows a sequence only up to its first tile.
+// Numbered sequences that share one KV cache. A sequence's state is the target's memory, plus the drafter's
+// when there is one, and every operation here treats them as one. Positions are never passed in: the context
+// knows each sequence's length. Each row of a tile counts as a token, and a sequence cannot be cut inside a
+// tile. The drafter follows a sequence only up to its first tile.
 #pragma once
 
 #include "core/checks.hpp"
-#include "core/head.hpp"
+#include "core/drafter.hpp"
 #include "core/sampler.hpp"
 #include "core/tile.hpp"
 
@@ -27,7 +27,7 @@ struct ContextParameters {
     float rope_base = 0;
     int rope_original_context = 0;
     std::vector<std::pair<std::string, float>> adapters;
-    // What the caller has found to be safe with this model's memory.
+    // What the caller has found to be safe with the memory of this model and of its drafter.
     bool rewinds = false;  // Cutting a sequence anywhere, which needs a memory with no partial state.
     bool batches = false;  // Decoding several sequences at once.
 };
@@ -43,9 +43,11 @@ struct Entry {
 
 class Context {
 public:
-    Context(std::shared_ptr<Model> model, const ContextParameters& parameters, std::shared_ptr<Model> head);
+    Context(std::shared_ptr<Model> model, const ContextParameters& parameters,
+            std::shared_ptr<Model> drafter);
 
     int max_drafts() const { return max_drafts_; }
+    const char* drafter() const { return drafter_ ? drafter_->kind() : nullptr; }
     uint64_t fingerprint() const { return fingerprint_; }
     int threads() const { return llama_n_threads(target_->get()); }  // Those of the last step.
     NodeCounts own_nodes() const { return target_->own_nodes(); }
@@ -54,11 +56,11 @@ public:
 
     // Any thread may make these two calls.
     void set_interrupted(bool value) { target_->set_interrupted(value); }
-    uint64_t pulse() const { return target_->pulse(); }
+    uint64_t pulse() const { return target_->pulse() + (drafter_ ? drafter_->pulse() : 0); }
 
     void start_sampling(int sequence, SamplerParameters parameters, const std::vector<Token>& history,
                         uint64_t produced);
-    std::vector<std::vector<Token>> draft(const std::vector<DraftRequest>& requests);
+    Drafts draft(std::vector<DraftRequest> requests);
     // When it is interrupted, the sequences are as they were if rewindable, and otherwise empty.
     std::pair<Outcome, std::vector<std::vector<Sample>>> run(const std::vector<Entry>& entries);
     // Appends so many more of a tile's rows. It cannot be interrupted.
@@ -79,24 +81,23 @@ private:
     struct Call;
     struct Spare;
 
-    // Whether a sequence can be cut back to any length, without a checkpoint.
-    bool rewindable() const { return rewinds_ && !head_; }
     void require_distinct(const std::vector<int>& sequences) const;
     Outcome decode(const std::vector<Entry>& entries, const std::vector<size_t>& chosen, int padded_length,
                    std::vector<std::vector<Sample>>& results);
     std::vector<Sample> sample(const Entry& entry, int end_row);
     void settle();
     int position(int sequence, int index) const;
-    void trim(int sequence, int length);
-    void clear(int sequence);
+    void cut(int sequence, int length);
+    void clear(int sequence) { cut(sequence, 0); }
+    void share(int source, int target, int start, int end);
     State dump(int sequence, Extent extent);
     void load(int sequence, Extent extent, std::string_view state);
 
     std::atomic<bool> entered_{false};
-    // In this order, so that the head is freed before the target, and the target before its adapters.
+    // In this order, so that the drafter is freed before the target, and the target before its adapters.
     std::vector<Adapter> adapters_;
     std::optional<Decoder> target_;
-    std::optional<Head> head_;
+    std::unique_ptr<Drafter> drafter_;
     std::vector<std::optional<Sampler>> samplers_;
     std::vector<llama_token_data> candidates_;
     std::vector<int> lengths_;

@@ -82,16 +82,17 @@ std::string layout(const Model& model, const ContextParameters& p) {
 }  // namespace
 
 Context::Context(std::shared_ptr<Model> model, const ContextParameters& parameters,
-                 std::shared_ptr<Model> head) {
+                 std::shared_ptr<Model> drafter) {
     require(model && model->has_weights(), "a context needs a model with weights");
     llama_model* weights = model->get();
     if (llama_model_has_encoder(weights) || !llama_model_has_decoder(weights) ||
         llama_model_is_diffusion(weights)) {
         throw NativeError("only decoder-only models can generate text");
     }
-    const llama_context_params native = translate(parameters, parameters.rewinds && !head);
+    const llama_context_params native = translate(parameters, parameters.rewinds);
     LogCapture log;
     target_.emplace(model, native, parameters.own_kernels);
+    if (!llama_get_causal_attn(target_->get())) throw NativeError("this model does not generate text");
 
     std::vector<llama_adapter_lora*> adapters;
     std::vector<float> scales;
@@ -103,14 +104,16 @@ Context::Context(std::shared_ptr<Model> model, const ContextParameters& paramete
     if (llama_set_adapters_lora(target_->get(), adapters.data(), adapters.size(), scales.data())) {
         throw NativeError("llama.cpp cannot apply the adapters");
     }
-    if (head) head_.emplace(head, *target_, native, parameters.own_kernels);
+    if (drafter) drafter_ = make_drafter({drafter, *target_, native, parameters.own_kernels});
 
     opening_log_ = std::move(log.lines);
     recurrent_ = model->recurrent();
     rewinds_ = parameters.rewinds;
     batches_ = parameters.batches;
     max_drafts_ = recurrent_ ? static_cast<int>(llama_n_rs_seq(target_->get())) : parameters.draft_tokens;
-    fingerprint_ = hash(layout(*model, parameters) + (head ? layout(*head, parameters) : ""));
+    if (drafter) max_drafts_ = std::min(max_drafts_, drafter_->max_drafts());
+    fingerprint_ =
+        hash(layout(*model, parameters) + (drafter ? drafter_->kind() + layout(*drafter, parameters) : ""));
     most_entries_ = parameters.sequences;
     samplers_.resize(parameters.sequences + parameters.idle_sequences);
     lengths_.resize(native.n_seq_max);

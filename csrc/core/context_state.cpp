@@ -8,7 +8,7 @@ namespace llama_actors {
 namespace {
 
 // The shape is the length, and then three numbers for each tile.
-enum Part { shape_part, target_part, head_part, carried_part, part_count };
+enum Part { shape_part, target_part, drafter_part, carried_part, part_count };
 
 }  // namespace
 
@@ -27,18 +27,21 @@ int Context::position(int sequence, int index) const {
     return tiles_[sequence].position(index);
 }
 
-void Context::trim(int sequence, int length) {
+void Context::cut(int sequence, int length) {
     target_->trim(sequence, position(sequence, length));
+    if (drafter_) drafter_->cut(sequence, length, /*keeps_carried=*/length == lengths_[sequence]);
     lengths_[sequence] = length;
     tiles_[sequence].cut(length);
 }
 
-void Context::clear(int sequence) {
-    trim(sequence, 0);
-    if (head_) {
-        head_->decoder.trim(sequence, 0);
-        std::ranges::fill(head_->carried[sequence], 0.0f);
-    }
+// Gives `target` the tokens of `source` from `start` to `end`, and so that length.
+void Context::share(int source, int target, int start, int end) {
+    const bool to_last = end == lengths_[source];
+    target_->share(source, target, position(source, start), to_last ? -1 : position(source, end));
+    if (drafter_) drafter_->share(source, target, start, to_last ? -1 : end);
+    lengths_[target] = end;
+    tiles_[target] = tiles_[source];
+    tiles_[target].cut(end);
 }
 
 void Context::rewind(int sequence, int length, std::optional<std::string_view> checkpoint) {
@@ -46,14 +49,13 @@ void Context::rewind(int sequence, int length, std::optional<std::string_view> c
     require_range("length", length, 0, lengths_[sequence]);
     if (length == 0) return clear(sequence);
     if (length == lengths_[sequence]) return;
-    require(rewindable() || checkpoint, "this model needs a checkpoint to go back");
+    require(rewinds_ || checkpoint, "this model needs a checkpoint to go back");
     try {
         if (checkpoint) {
             load(sequence, Extent::partial, *checkpoint);
             if (lengths_[sequence] != length) throw NativeError("the checkpoint is from another position");
         }
-        trim(sequence, length);
-        if (head_) head_->decoder.trim(sequence, length);
+        cut(sequence, length);
     } catch (const NativeError&) {
         clear(sequence);
         throw;
@@ -64,24 +66,11 @@ void Context::copy(int source, int target) {
     const Call call(*this, {source, target});
     clear(target);
     if (lengths_[source] == 0) return;
-    // Sharing alone is silently wrong for recurrent memory after a roll-back, and would pin the cells
-    // of a sliding window. So the copy gets that part of the state for itself.
-    const auto isolate = [&](Decoder& decoder) {
-        decoder.share(source, target);
-        if (rewinds_) return;
-        const State::Section section = decoder.save(source, Extent::partial);
-        std::string bytes(section.size, '\0');
-        section.write(reinterpret_cast<uint8_t*>(bytes.data()));
-        decoder.restore(target, Extent::partial, bytes);
-    };
     try {
-        isolate(*target_);
-        if (head_) {
-            isolate(head_->decoder);
-            head_->carried[target] = head_->carried[source];
-        }
-        lengths_[target] = lengths_[source];
-        tiles_[target] = tiles_[source];
+        share(source, target, 0, lengths_[source]);
+        if (rewinds_) return;
+        target_->unshare(source, target);
+        if (drafter_) drafter_->unshare(source, target);
     } catch (const NativeError&) {
         clear(target);
         throw;
@@ -92,15 +81,11 @@ State Context::save(int sequence, int start, std::optional<int> end) {
     const Call call(*this, {sequence});
     const int length = lengths_[sequence], stop = end.value_or(length);
     if (start == 0 && stop == length) return dump(sequence, Extent::whole);
-    require(rewindable(), "only plain attention can be saved in segments");
+    require(rewinds_, "only plain attention can be saved in segments");
     require_range("end", stop, 1, length);
     require_range("start", start, 0, stop - 1);
     const Spare spare(*this);
-    target_->share(sequence, spare.sequence, position(sequence, start),
-                   stop == length ? -1 : position(sequence, stop));
-    lengths_[spare.sequence] = stop;
-    tiles_[spare.sequence] = tiles_[sequence];
-    tiles_[spare.sequence].cut(stop);
+    share(sequence, spare.sequence, start, stop);
     return dump(spare.sequence, Extent::whole);
 }
 
@@ -117,21 +102,17 @@ State Context::dump(int sequence, Extent extent) {
         shape.insert(shape.end(), {start, end, next_position});
     sections[shape_part] = State::Section::of(shape.data(), shape.size() * sizeof(int));
     sections[target_part] = target_->save(sequence, extent);
-    if (head_) {
-        const std::vector<float>& carried = head_->carried[sequence];
-        sections[head_part] = head_->decoder.save(sequence, extent);
-        sections[carried_part] = State::Section::of(carried.data(), carried.size() * sizeof(float));
-    }
+    if (drafter_) std::ranges::copy(drafter_->save(sequence, extent), sections.begin() + drafter_part);
     return State(sections, fingerprint_ + static_cast<int>(extent));
 }
 
 void Context::restore(int sequence, std::string_view state, int keep) {
     const Call call(*this, {sequence});
-    require_range("keep", keep, 0, rewindable() ? lengths_[sequence] : 0);
+    require_range("keep", keep, 0, rewinds_ ? lengths_[sequence] : 0);
     const int kept_positions = position(sequence, keep);
     const auto load_segment = [&](int into) {
         load(into, Extent::whole, state);
-        if (rewindable() && (target_->first_position(into) > kept_positions || lengths_[into] < keep)) {
+        if (rewinds_ && (target_->first_position(into) > kept_positions || lengths_[into] < keep)) {
             throw NativeError("the saved state does not go on from token " + std::to_string(keep));
         }
     };
@@ -140,12 +121,10 @@ void Context::restore(int sequence, std::string_view state, int keep) {
             clear(sequence);
             return load_segment(sequence);
         }
-        trim(sequence, keep);
+        cut(sequence, keep);
         const Spare spare(*this);
         load_segment(spare.sequence);
-        target_->share(spare.sequence, sequence, kept_positions);
-        lengths_[sequence] = lengths_[spare.sequence];
-        tiles_[sequence] = tiles_[spare.sequence];
+        share(spare.sequence, sequence, keep, lengths_[spare.sequence]);
     } catch (const NativeError&) {
         clear(sequence);
         throw;
@@ -154,21 +133,16 @@ void Context::restore(int sequence, std::string_view state, int keep) {
 
 void Context::load(int sequence, Extent extent, std::string_view state) {
     const auto sections = State::open(state, fingerprint_ + static_cast<int>(extent), part_count);
-    const auto read = [&](Part part, void* out, size_t size) {
-        if (sections[part].size() != size) throw NativeError("the saved state has another shape");
-        std::memcpy(out, sections[part].data(), size);
-    };
     std::vector<int> shape(1 + sections[shape_part].size() / sizeof(TileMap::Entry) * 3);
-    read(shape_part, shape.data(), shape.size() * sizeof(int));
+    if (sections[shape_part].size() != shape.size() * sizeof(int))
+        throw NativeError("the saved state has another shape");
+    std::memcpy(shape.data(), sections[shape_part].data(), sections[shape_part].size());
     lengths_[sequence] = shape[0];
     tiles_[sequence] = {};
     for (size_t i = 1; i < shape.size(); i += 3)
         tiles_[sequence].entries.push_back({shape[i], shape[i + 1], shape[i + 2]});
     target_->restore(sequence, extent, sections[target_part]);
-    if (head_) {
-        head_->decoder.restore(sequence, extent, sections[head_part]);
-        read(carried_part, head_->carried[sequence].data(), head_->carried[sequence].size() * sizeof(float));
-    }
+    if (drafter_) drafter_->restore(sequence, extent, sections[drafter_part], sections[carried_part]);
 }
 
 }  // namespace llama_actors

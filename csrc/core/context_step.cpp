@@ -30,16 +30,17 @@ void Context::start_sampling(int sequence, SamplerParameters parameters, const s
     samplers_[sequence].emplace(target_->model(), std::move(parameters), history, produced);
 }
 
-std::vector<std::vector<Token>> Context::draft(const std::vector<DraftRequest>& requests) {
+Drafts Context::draft(std::vector<DraftRequest> requests) {
     const Call call(*this, sequences_of(requests));
-    require(head_.has_value(), "this context has no MTP head");
+    require(drafter_ != nullptr, "this context has no drafter");
     require_range("the requests for drafts", std::ssize(requests), 0, most_entries_);
-    for (const DraftRequest& request : requests) {
+    for (DraftRequest& request : requests) {
         target_->model().require_tokens({&request.pending, 1});
         require_range("the number of drafts", request.count, 0, max_drafts_);
-        require(tiles_[request.sequence].entries.empty(), "the MTP head cannot draft after an image");
+        require(tiles_[request.sequence].entries.empty(), "a drafter cannot draft after an image");
+        request.position = lengths_[request.sequence];
     }
-    return head_->draft(requests, lengths_);
+    return drafter_->draft(requests);
 }
 
 std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vector<Entry>& entries) {
@@ -94,8 +95,7 @@ std::pair<Outcome, std::vector<std::vector<Sample>>> Context::run(const std::vec
     }
     if (outcome == Outcome::done) return {outcome, std::move(results)};
     if (outcome == Outcome::interrupted) {
-        for (const Entry& entry : entries)
-            rewindable() ? trim(entry.sequence, lengths_[entry.sequence]) : clear(entry.sequence);
+        for (const Entry& entry : entries) cut(entry.sequence, rewinds_ ? lengths_[entry.sequence] : 0);
     }
     return {outcome, {}};
 }
@@ -108,7 +108,7 @@ Outcome Context::decode(const std::vector<Entry>& entries, const std::vector<siz
     for (const size_t index : chosen) {
         const auto& [sequence, tokens, samples, masks] = entries[index];
         const int count = static_cast<int>(tokens.size()), padding = std::max(padded_length - count, 0);
-        spans[index] = {sequence, lengths_[sequence], row, tokens, std::max(samples - 1, 0), padding};
+        spans[index] = {sequence, lengths_[sequence], row, tokens, samples, padding};
         const int first = position(sequence, lengths_[sequence]);
         for (int i = 0; i < count + padding; ++i, ++row) {
             const bool output = i >= count - samples && i < count;
@@ -168,7 +168,7 @@ void Context::commit(const std::vector<int>& dropped) {
     const Exclusive exclusive(entered_);
     require(dropped.size() == uncommitted_.size(), "commit takes one count for each entry of the last run");
     for (size_t i = 0; i < dropped.size(); ++i) {
-        require_range("the drafts to drop", dropped[i], 0, uncommitted_[i].drafts);
+        require_range("the drafts to drop", dropped[i], 0, std::max(uncommitted_[i].samples - 1, 0));
     }
     for (size_t i = 0; i < dropped.size(); ++i) {
         Span& span = uncommitted_[i];
@@ -182,11 +182,12 @@ void Context::commit(const std::vector<int>& dropped) {
 void Context::settle() {
     std::vector<Span> spans = std::exchange(uncommitted_, {});
     for (const Span& span : spans) {
-        if (span.excess) trim(span.sequence, lengths_[span.sequence]);
+        if (span.excess) target_->trim(span.sequence, position(span.sequence, lengths_[span.sequence]));
     }
-    if (!head_) return;
-    std::erase_if(spans, [&](const Span& span) { return !tiles_[span.sequence].entries.empty(); });
-    head_->follow(*target_, spans);
+    std::erase_if(spans, [&](const Span& span) {
+        return span.tokens.empty() || !tiles_[span.sequence].entries.empty();
+    });
+    if (drafter_ && !spans.empty()) drafter_->follow(spans);
 }
 
 }  // namespace llama_actors

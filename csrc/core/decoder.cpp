@@ -14,8 +14,7 @@ llama_state_seq_flags flags(Extent extent) {
 
 Decoder::Decoder(std::shared_ptr<Model> model, const llama_context_params& parameters, bool own_kernels)
     : Runner(std::move(model), parameters, own_kernels) {
-    if (!llama_get_memory(get()) || !llama_get_causal_attn(get()))
-        throw NativeError("this model does not generate text");
+    if (!llama_get_memory(get())) throw NativeError("this model does not generate text");
 }
 
 std::span<const float> Decoder::logits(int row) const {
@@ -38,6 +37,19 @@ void Decoder::trim(int sequence, int length) {
 
 void Decoder::share(int source, int target, int start, int end) {
     llama_memory_seq_cp(llama_get_memory(get()), source, target, start, end);
+}
+
+void Decoder::unshare(int source, int target) { restore(target, Extent::partial, checkpoint(source)); }
+
+std::string Decoder::checkpoint(int sequence) const {
+    const State::Section section = save(sequence, Extent::partial);
+    std::string bytes(section.size, '\0');
+    section.write(reinterpret_cast<uint8_t*>(bytes.data()));
+    return bytes;
+}
+
+int Decoder::next_position(int sequence) const {
+    return llama_memory_seq_pos_max(llama_get_memory(get()), sequence) + 1;
 }
 
 int Decoder::first_position(int sequence) const {

@@ -90,7 +90,9 @@ std::vector<std::string_view> cut_long_runs(const Model& model, std::string_view
 }  // namespace
 
 Model::Model(const std::string& path, const ModelParameters& parameters, LoadMonitor* monitor)
-    : has_weights_(!parameters.vocabulary_only), dry_run_(parameters.dry_run) {
+    : has_weights_(!parameters.vocabulary_only),
+      dry_run_(parameters.dry_run),
+      is_for_mtp_(parameters.load_mtp) {
     initialize_library();
     const auto most_devices = static_cast<int64_t>(llama_max_devices());
     require_range("the length of tensor_split", std::ssize(parameters.tensor_split), 0, most_devices);
@@ -144,6 +146,15 @@ Model::Model(const std::string& path, const ModelParameters& parameters, LoadMon
 
 std::string Model::description() const {
     return read_string([&](char* out, size_t size) { return llama_model_desc(get(), out, size); });
+}
+
+std::span<const int32_t> Model::target_layers() const {
+    return {llama_model_target_layer_ids(get()), llama_model_target_layer_ids_n(get())};
+}
+
+std::string Model::value_of(const char* key) const {
+    return read_string(
+        [&](char* out, size_t size) { return llama_model_meta_val_str(get(), key, out, size); });
 }
 
 std::map<std::string, std::string> Model::metadata() const {

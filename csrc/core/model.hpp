@@ -46,9 +46,12 @@ public:
     bool has_weights() const { return has_weights_; }
     bool dry_run() const { return dry_run_; }
     bool recurrent() const { return llama_model_is_recurrent(get()) || llama_model_is_hybrid(get()); }
+    bool is_for_mtp() const { return is_for_mtp_; }
     bool has_head() const { return has_head_; }
+    std::span<const int32_t> target_layers() const;  // Those of another model, which a drafter reads.
     std::string description() const;
     std::map<std::string, std::string> metadata() const;
+    std::string value_of(const char* key) const;  // Empty if there is none.
 
     // Adds no BOS or EOS, and strips no accents. Without `special`, user-defined tokens are still matched.
     std::vector<Token> tokenize(std::string_view text, bool special) const;
@@ -64,6 +67,7 @@ private:
     std::unique_ptr<llama_model, decltype(&llama_model_free)> model_{nullptr, llama_model_free};
     bool has_weights_;
     bool dry_run_;
+    bool is_for_mtp_;
     bool has_head_ = false;
     std::mutex adapters_mutex_;  // llama.cpp lists a model's adapters without a lock.
 };

@@ -24,31 +24,40 @@ Runner::Runner(std::shared_ptr<Model> model, llama_context_params parameters, bo
     batch_.reset(llama_batch_ext_init(get()));
 }
 
-void Runner::begin_batch() { llama_batch_ext_clear(batch_.get()); }
-
-int Runner::add(int sequence, int position, Token token, bool output, std::span<const float> hidden) {
-    llama_batch_ext* batch = batch_.get();
-    const auto set_output = embeds_ ? llama_batch_ext_set_output_embd : llama_batch_ext_set_output_logits;
-    const int row = llama_batch_ext_add_token(batch, sequence, token);
-    const bool added =
-        row >= 0 && llama_batch_ext_set_pos(batch, row, &position) && set_output(batch, row, output) &&
-        (hidden.empty() || llama_batch_ext_set_embd_state(batch, row, {hidden.data(), 1, hidden.size()}));
-    if (!added) throw NativeError("llama.cpp refused a row of the batch");
-    return row;
+void Runner::begin_batch() {
+    llama_batch_ext_clear(batch_.get());
+    rows_ = 0;
 }
 
-void Runner::add(int sequence, const std::array<llama_pos, 4>& position, std::span<const float> embedding) {
+int Runner::add(int sequence, int position, Token token, bool output) {
+    return place(llama_batch_ext_add_token(batch_.get(), sequence, token), &position, output);
+}
+
+int Runner::add(int sequence, const std::array<llama_pos, 4>& position, std::span<const float> embedding,
+                bool output) {
     const int row = llama_batch_ext_add_embd(batch_.get(), sequence, {embedding.data(), 1, embedding.size()});
-    if (row < 0 || !llama_batch_ext_set_pos(batch_.get(), row, position.data()))
-        throw NativeError("llama.cpp refused a row of the image");
+    return place(row, position.data(), output);
 }
 
-Outcome Runner::run(bool interruptible) {
+int Runner::place(int row, const llama_pos* position, bool output) {
+    const auto set_output = embeds_ ? llama_batch_ext_set_output_embd : llama_batch_ext_set_output_logits;
+    if (row < 0 || !llama_batch_ext_set_pos(batch_.get(), row, position) ||
+        !set_output(batch_.get(), row, output))
+        throw NativeError("llama.cpp refused a row of the batch");
+    return rows_++;
+}
+
+void Runner::attach(int row, decltype(llama_batch_ext_set_embd_state) set, std::span<const float> values) {
+    if (!set(batch_.get(), row, {values.data(), 1, values.size()}))
+        throw NativeError("llama.cpp refused a hidden row");
+}
+
+Outcome Runner::run(bool interruptible, llama_process_type type) {
     interruptible_ = interruptible;
     const int threads = share_.threads(most_threads_);
     llama_set_n_threads(get(), threads, threads);
     const ErrorCapture errors(&interrupted_);
-    const auto type = llama_get_memory(get()) ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE;
+    if (!llama_get_memory(get())) type = LLAMA_PROCESS_TYPE_ENCODE;
     switch (const int code = llama_process(get(), type, batch_.get())) {
         case 0:
             llama_synchronize(get());  // So that a GPU's time is counted in the step that spent it.

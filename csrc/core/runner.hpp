@@ -27,17 +27,26 @@ public:
 
     void set_most_threads(int threads) { most_threads_ = threads; }
     void begin_batch();
-    // Returns the row. `hidden` is the state that an MTP head reads beside the token.
-    int add(int sequence, int position, Token token, bool output, std::span<const float> hidden = {});
-    void add(int sequence, const std::array<llama_pos, 4>& position, std::span<const float> embedding);
-    Outcome run(bool interruptible = true);
+    int rows() const { return rows_; }
+    int spare_rows() const { return static_cast<int>(llama_n_batch(get())) - rows_; }
+    // Both return the row.
+    int add(int sequence, int position, Token token, bool output);
+    int add(int sequence, const std::array<llama_pos, 4>& position, std::span<const float> embedding,
+            bool output = false);
+    // Gives a token's row the values that a head reads beside it, by one of llama.cpp's setters.
+    void attach(int row, decltype(llama_batch_ext_set_embd_state) set, std::span<const float> values);
+    // A model that has no memory is always run as an encoder.
+    Outcome run(bool interruptible = true, llama_process_type type = LLAMA_PROCESS_TYPE_DECODE);
 
 private:
+    int place(int row, const llama_pos* position, bool output);
+
     std::atomic<bool> interrupted_{false};
     std::atomic<uint64_t> pulse_{0};
     bool interruptible_ = true;
     bool embeds_;
     int most_threads_;
+    int rows_ = 0;
     CoreShare share_;
     std::optional<OwnKernels> kernels_;
     std::shared_ptr<Model> model_;

@@ -52,7 +52,7 @@ from llama_actors.model.actor import ModelSpec, open_model
 from llama_actors.model.manager import ModelManager, open_models
 from llama_actors.model.map import MapResult, MapStream
 from llama_actors.model.model import Model, ModelInfo, Stats
-from llama_actors.model.options import MTP, ModelOptions, PromptLookup
+from llama_actors.model.options import MTP, Draft, ModelOptions, PromptLookup
 from llama_actors.progress import Progress
 from llama_actors.replies import Done, Event, Logprob, Reasoning, Reply, Text, Timings, Usage
 from llama_actors.sessions.session import Session
@@ -71,6 +71,7 @@ __all__ = [
     "ChildStatus",
     "ContextOverflow",
     "Done",
+    "Draft",
     "EmbedOptions",
     "Embedder",
     "EmbedderInfo",

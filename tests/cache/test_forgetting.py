@@ -34,7 +34,7 @@ class Host:
     def __init__(self, kind, folder):
         mtp = kind.speculation != "off"
         settings = WeightsSettings(
-            parts=(os.fsencode(kind.path),), cache_dir=os.fsencode(folder), mtp="required" if mtp else "off"
+            parts=(os.fsencode(kind.path),), cache_dir=os.fsencode(folder), drafting="mtp" if mtp else "off"
         )
         self._events = SimpleQueue()
         self._host = ModelHost(LlamaWeights(settings), settings, self._events.put)

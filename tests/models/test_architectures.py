@@ -145,7 +145,7 @@ async def test_a_head_that_llama_cpp_cannot_use_is_passed_over_unless_it_was_ask
         async with subject.open(speculation="auto") as model:
             assert model.info.drafter != "mtp"
             subject.check(LONG, await model.complete(LONG, **OPTIONS))
-    assert "MTP head not used" in [event["event"] for event in events]
+    assert "drafter not used" in [event["event"] for event in events]
     with pytest.raises(LoadError, match="speculation='off'"):
         await subject.open(speculation=MTP()).__aenter__()
 

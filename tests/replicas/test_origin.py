@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from msgspec.structs import replace
 
 from llama_actors import LoadError
 from llama_actors.hosting.files import find_files
@@ -20,7 +19,7 @@ async def opened(source):
 
 def on_a_node(files):
     """What a Ray actor does before it loads."""
-    weights = replace(files.weights, parts=files.origin.find(files.weights.parts))
+    weights = files.origin.find(files.weights)
     check_files(weights)
     return weights.parts
 

@@ -59,6 +59,8 @@ class Builder:
         extra_tokens=(),
         add_bos=False,
         template=CHATML,
+        kv_heads=KV_HEADS,
+        tables=("token_embd", "output"),
     ):
         self.architecture, self.width = architecture, width
         self.random = np.random.default_rng(seed)
@@ -67,12 +69,13 @@ class Builder:
             block_count=layers, context_length=8192, embedding_length=width, feed_forward_length=FEED_FORWARD
         )
         self.numbers(
-            "attention.", head_count=HEADS, head_count_kv=KV_HEADS, key_length=HEAD, value_length=HEAD
+            "attention.", head_count=HEADS, head_count_kv=kv_heads, key_length=HEAD, value_length=HEAD
         )
         self.writer.add_layer_norm_rms_eps(1e-6)
         if template:
             self.writer.add_chat_template(template)
-        self._add_vocabulary(extra_tokens, add_bos)
+        self.tables = self._add_vocabulary(extra_tokens, add_bos)
+        self.add("", {name: self.tables[name] for name in tables} | self.norms("output_norm"))
 
     def numbers(self, prefix="", **values):
         for key, value in values.items():
@@ -114,6 +117,7 @@ class Builder:
         kinds = dict.fromkeys(CONTROL, gguf.TokenType.CONTROL) | dict.fromkeys(
             USER_DEFINED, gguf.TokenType.USER_DEFINED
         )
+        kinds |= {token: gguf.TokenType.UNUSED for token in extra_tokens if token.startswith("[PAD")}
         self.writer.add_tokenizer_model("gpt2")
         self.writer.add_tokenizer_pre("gpt-2")
         self.writer.add_token_list(tokens)
@@ -130,7 +134,7 @@ class Builder:
             for place, token in enumerate(ring):
                 embeddings[token] = np.roll(embeddings[ring[0]], place)
             output[ring] = np.roll(embeddings[ring], -1, axis=1) / 4
-        self.add("", {"token_embd": embeddings, "output": output} | self.norms("output_norm"))
+        return {"token_embd": embeddings, "output": output}
 
 
 def write_dense(path: Path, seed=1, *, metadata=None, pooling_type=None, **options):

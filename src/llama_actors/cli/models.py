@@ -29,7 +29,7 @@ from llama_actors.llama.rpc import dotted, protocol_version
 from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.llama.weights import load_vocabulary, why_it_cannot_generate
 from llama_actors.sessions.store.address import parse_address
-from llama_actors.sources import cache_root, resolve, resolve_projector
+from llama_actors.sources import cache_root, resolve, resolve_head, resolve_projector
 from llama_actors.sources.cache import stale_conversions
 from llama_actors.sources.files import part_names
 from llama_actors.sources.projectors import NotAModel
@@ -42,9 +42,11 @@ def pull(
         bool, Option("--projector", help="Also fetch its projector, for images, and print that path too.")
     ] = False,
 ) -> None:
-    """Download and convert a model now, and print the path of its GGUF file."""
+    """Download and convert a model now, with any head for drafting, and print the path of its GGUF file."""
     try:
         write(f"{_fetch(model, quantization)}\n")
+        with progress_bars() as report:
+            resolve_head(model, quantization=quantization, report=report)
     except NotAModel:
         projector = True  # Any file of a repository can be pulled by its name.
     if projector:

@@ -15,6 +15,7 @@ from typer import Argument, Context, Option
 
 from llama_actors import (
     MTP,
+    Draft,
     Embedder,
     EmbedderOptions,
     EmbedderSpec,
@@ -96,7 +97,8 @@ def serve(
     cpu_moe: Annotated[int | None, _chat("Layers whose experts stay on the CPU.")] = None,
     kv_type: Annotated[str | None, _chat("The KV cache's type, such as f16 or q8_0.")] = None,
     speculation: Annotated[str, _chat("auto, off, mtp or prompt-lookup.")] = "auto",
-    draft_tokens: Annotated[int | None, _chat("The length of a draft, for mtp or prompt-lookup.")] = None,
+    draft_tokens: Annotated[int | None, _chat("A fixed length for mtp, prompt-lookup or --draft.")] = None,
+    draft: Annotated[str | None, _chat("A small model, or an EAGLE-3 or DFlash file, to draft with.")] = None,
     mtp_head: Annotated[Path | None, _chat("A sidecar GGUF, for mtp.")] = None,
     chat_template_file: Annotated[Path | None, _chat("A Jinja template in place of the model's.")] = None,
     projector: Annotated[Path | None, _chat("The mmproj GGUF, if it is not beside the model.")] = None,
@@ -132,7 +134,7 @@ def serve(
         raise ValueError("--projector goes with one model; with several, put each projector beside its model")
     for_models = options.flags_among(context, ModelOptions) | {
         "max_queue": None,  # The application keeps the queue, for pools too.
-        "speculation": _speculation(speculation, draft_tokens, mtp_head),
+        "speculation": _speculation(speculation, draft_tokens, mtp_head, draft),
         "chat_template": chat_template_file and chat_template_file.read_text("utf-8-sig"),
         "adapters": adapter,
     }
@@ -230,8 +232,12 @@ def _cards(names: Collection[str], **flags: list[str] | None) -> dict[str | None
     return cards
 
 
-def _speculation(choice: str, draft_tokens: int | None, head: Path | None) -> object:
+def _speculation(choice: str, draft_tokens: int | None, head: Path | None, draft: str | None) -> object:
     length = {} if draft_tokens is None else {"draft_tokens": draft_tokens}
+    if draft is not None:
+        if choice != "auto" or head:
+            raise ValueError("--draft goes with neither --speculation nor --mtp-head")
+        return Draft(draft, **length)
     if choice == "mtp":
         return MTP(head=head, **length)
     if choice == "prompt-lookup" and not head:

@@ -60,7 +60,7 @@ class Backend(Protocol):
     ) -> None: ...
 
     def draft(self, requests: Sequence[tuple[int, int, int]]) -> list[list[int]]:
-        """Ask the MTP head to continue each (slot, pending token, count)."""
+        """Ask the drafter to continue each (slot, pending token, count)."""
 
     def run(self, entries: Sequence[Entry], masks: Masks) -> tuple[Outcome, list[list[Sample]]]:
         """Decode, then sample each entry for as long as the samples agree with its drafts."""

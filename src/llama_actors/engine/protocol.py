@@ -14,6 +14,7 @@ SHARED = 0
 """The engine that every host has. The others are dedicated sessions'."""
 Signature: TypeAlias = tuple[int, int]
 """A file's size, and a checksum of samples of its content. Every copy of the file has the same."""
+DrafterKind: TypeAlias = Literal["mtp", "model", "eagle3", "dflash", "prompt_lookup"]
 
 
 class WeightsSettings(Struct, frozen=True, kw_only=True):
@@ -32,8 +33,10 @@ class WeightsSettings(Struct, frozen=True, kw_only=True):
     rpc_patience_seconds: float = 300.0
     restarted: bool = False
     """Whether these weights have been loaded before. If so, an absent RPC server is waited for."""
-    mtp: Literal["off", "if present", "required"] = "off"
-    head: bytes | None = None
+    drafting: Literal["off", "auto", "mtp", "draft"] = "off"
+    """With weights. Under "auto", a drafter that cannot be used is only logged."""
+    drafter_parts: tuple[bytes, ...] = ()
+    """None for a head in the model's own file."""
     cache_dir: bytes | None = None
     cache_dir_is_default: bool = False
     """If so, a folder that cannot be used only turns the disk cache off."""
@@ -43,7 +46,7 @@ class WeightsSettings(Struct, frozen=True, kw_only=True):
 
     @property
     def files(self) -> tuple[bytes, ...]:
-        return (*self.parts, self.head) if self.head else self.parts
+        return self.parts + self.drafter_parts
 
 
 class ContextSettings(Struct, frozen=True, kw_only=True):
@@ -105,7 +108,7 @@ class Limits(Struct, frozen=True):
     bytes_per_token: int = 0
     on_cpu: bool = True
     cache: CacheAbilities = CacheAbilities()
-    drafter: Literal["mtp", "prompt_lookup"] | None = None
+    drafter: DrafterKind | None = None
     draft_tokens: int = 0
     fingerprint: str = ""
     """Equal only for contexts that can use each other's saved state."""
@@ -113,6 +116,11 @@ class Limits(Struct, frozen=True):
     weights_bytes: int = 0
     gpu_layers: int = 0
     cpu_moe: int = 0
+
+    @property
+    def backend_drafts(self) -> bool:
+        """Whether the drafter has weights, and so state that follows each sequence."""
+        return self.drafter not in (None, "prompt_lookup")
 
     @property
     def pads_drafts(self) -> bool:

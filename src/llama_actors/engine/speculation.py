@@ -46,9 +46,9 @@ class Speculator:
 
     def __init__(self, backend: Backend, *, adaptive: bool) -> None:
         self._backend = backend
-        self._has_head = backend.limits.drafter == "mtp"
-        self._prior_acceptance = 0.7 if self._has_head else 0.3
-        self._probe_interval = 8 if self._has_head else 1
+        self._has_weights = backend.limits.backend_drafts
+        self._prior_acceptance = 0.7 if self._has_weights else 0.3
+        self._probe_interval = 8 if self._has_weights else 1
         """Every this many steps, a stream that is not drafting makes a guess anyway, only to be scored."""
         self._longest = backend.limits.draft_tokens
         self._adaptive = adaptive
@@ -63,12 +63,12 @@ class Speculator:
         probe = self._adaptive and self._steps % self._probe_interval == 0
         lengths = {}
         for job in streams:
-            if job.tiles and self._has_head:
-                continue  # The head has no tokens to read for an image, so it stops following there.
+            if job.tiles and self._has_weights:
+                continue  # A drafter has no tokens to read for an image, so it stops following there.
             lengths[job] = min(self._best_length(job, len(streams)), job.allowance - 1, spare_rows)
             spare_rows -= lengths[job]
         wanted = [(job, length or 1) for job, length in lengths.items() if length or probe]
-        if wanted and self._has_head:
+        if wanted and self._has_weights:
             guesses = self._backend.draft([(job.slot_index, job.tokens[-1], count) for job, count in wanted])
         else:
             guesses = [_continuation(job.tokens, count) for job, count in wanted]

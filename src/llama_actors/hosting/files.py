@@ -12,14 +12,26 @@ from msgspec.structs import replace
 
 from llama_actors.actors.tasks import in_thread, open_bare_task_group, stop_if_abandoned
 from llama_actors.engine.protocol import ProjectorFile, WeightsSettings
+from llama_actors.errors import LoadError
 from llama_actors.hosting.options import Hosting
+from llama_actors.llama.drafters import has_mtp_head
 from llama_actors.llama.projector import check_projector
 from llama_actors.llama.tokenizer import Tokenizer
-from llama_actors.llama.weights import Vocabulary, identity, load_vocabulary, pin_files, signature
+from llama_actors.llama.weights import (
+    Vocabulary,
+    identity,
+    load_vocabulary,
+    pin_files,
+    signature,
+    tensor_sizes,
+)
+from llama_actors.log import Logger
 from llama_actors.progress import Progress, Report
-from llama_actors.sources import check_gguf, resolve, resolve_projector
+from llama_actors.sources import check_gguf, resolve, resolve_head, resolve_projector
 from llama_actors.sources.files import part_names
-from llama_actors.validation import absolute
+from llama_actors.validation import StrPath, absolute
+
+log = Logger(__name__)
 
 PROGRESS_SECONDS = 0.05
 Result = TypeVar("Result")
@@ -31,12 +43,26 @@ class Origin:
 
     source: str | Path
     quantization: str | None
+    draft_source: str | Path | None = None
 
-    def find(self, parts: tuple[bytes, ...]) -> tuple[bytes, ...]:
-        """The application's own paths if they exist here. If not, this machine's copy of the source."""
-        if all(map(os.path.exists, parts)):
-            return parts
-        return _parts_of(resolve(self.source, quantization=self.quantization))
+    def find(self, weights: WeightsSettings) -> WeightsSettings:
+        """With the application's own paths if they exist here. If not, with this machine's copies."""
+        if not all(map(os.path.exists, weights.parts)):
+            weights = replace(weights, parts=_parts_of(resolve(self.source, quantization=self.quantization)))
+        if not all(map(os.path.exists, weights.drafter_parts)) and (drafter := self.drafter(weights)):
+            weights = replace(weights, drafter_parts=_parts_of(drafter))
+        return weights
+
+    def drafter(self, weights: WeightsSettings, report: Report = lambda progress: None) -> Path | None:
+        """That of a `Draft`, or under "auto" a head beside a model that has none of its own."""
+        if self.draft_source is not None:
+            return resolve(self.draft_source, report=report)
+        if weights.drafting == "auto" and not has_mtp_head(tensor_sizes(weights.parts)):
+            try:
+                return resolve_head(self.source, quantization=self.quantization, report=report)
+            except LoadError as error:
+                log.info("drafter not used", reason=str(error))
+        return None
 
 
 @dataclass(frozen=True)
@@ -112,13 +138,22 @@ async def _reporting(work: Callable[[Report], Result], on_progress: Callable[[Pr
 
 def _read(hosting: Hosting, report: Report) -> ModelFiles:
     parts = _parts_of(resolve(hosting.source, quantization=hosting.quantization, report=report))
-    if hosting.weights.head:
-        check_gguf(os.fsdecode(hosting.weights.head))
-    weights = pin_files(replace(hosting.weights, parts=parts))
+    draft_source = None if hosting.draft_source is None else _portable(hosting.draft_source)
+    origin = Origin(_portable(hosting.source), hosting.quantization, draft_source)
+    weights = replace(hosting.weights, parts=parts)
+    for part in weights.drafter_parts:
+        check_gguf(os.fsdecode(part))
+    if drafter := origin.drafter(weights, report):
+        weights = replace(weights, drafter_parts=_parts_of(drafter))
+    weights = pin_files(weights)
     vocabulary = load_vocabulary(parts[0])
-    local = Path(os.path.expanduser(hosting.source)).absolute()  # noqa: PTH111 (pathlib raises for an unknown user)
-    origin = Origin(local if local.exists() else os.fspath(hosting.source), hosting.quantization)
     return ModelFiles(weights, vocabulary.metadata(), Tokenizer(vocabulary), vocabulary, origin)
+
+
+def _portable(source: StrPath) -> str | Path:
+    """The same source from any working directory."""
+    local = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 (pathlib raises for an unknown user)
+    return local if local.exists() else os.fspath(source)
 
 
 def _parts_of(first: Path) -> tuple[bytes, ...]:

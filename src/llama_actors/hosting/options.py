@@ -92,6 +92,7 @@ class Hosting(Struct, frozen=True, kw_only=True):
     threads: int
     replicas: int = 1
     quantization: str | None = None
+    draft_source: StrPath | None = None
     progress: Callable[[Progress], object] | None = None
     hang_seconds: float = HANG_SECONDS
     max_restarts: int = 5

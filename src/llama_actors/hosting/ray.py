@@ -216,8 +216,7 @@ class RemoteHost:
         """Return what went wrong, if anything, and its traceback."""
 
         def build() -> None:
-            weights = replace(spec.weights, parts=origin.find(spec.weights.parts))
-            self._host = replace(spec, weights=weights).build(self._emit)
+            self._host = replace(spec, weights=origin.find(spec.weights)).build(self._emit)
 
         commands: Any = spec.commands
         self._decoder = msgpack.Decoder(list[commands])

@@ -1,10 +1,12 @@
 """Decides what is safe to do with a model's cache, and measures it. Nothing else knows of architectures."""
 
+import dataclasses
 import re
 from typing import Literal, NamedTuple
 
 from llama_actors import _native
-from llama_actors.engine.protocol import CacheAbilities
+from llama_actors.engine.protocol import CacheAbilities, DrafterKind
+from llama_actors.llama.drafters import Drafter, check_pair
 from llama_actors.llama.hardware import Footprint
 
 KNOWN = frozenset(
@@ -40,6 +42,7 @@ class Findings(NamedTuple):
     window_bytes: int
     skips_idle_cells: bool
     """Whether attention reads only the cells of the sequences in a step."""
+    drafter: DrafterKind = "prompt_lookup"
 
     def footprint(self, drafts: int) -> Footprint:
         """A recurrent model keeps a state for each draft."""
@@ -100,3 +103,32 @@ def probe(model: _native.Model, parameters: _native.ContextParameters) -> Findin
     )
     window_bytes = window_growth * model.sliding_window
     return Findings(abilities, growth - window_growth, recurrent_bytes, window_bytes, skips_idle_cells)
+
+
+def probe_drafter(
+    model: _native.Model, drafter: Drafter, parameters: _native.ContextParameters, alone: Findings
+) -> Findings:
+    """Try the pair out, after `probe` has found that the model works alone. This too changes `parameters`."""
+    if not alone.abilities.takes_drafts_back:
+        raise ValueError("llama.cpp cannot take drafts back on this architecture")
+    if not drafter.is_head and drafter.architecture not in KNOWN - _ONE_SEQUENCE_A_BATCH - _WRONG_LOGITS:
+        raise ValueError(f"a {drafter.architecture} model is not known to be safe as a drafter")
+    check_pair(model, drafter)
+    context = _native.Context(model, parameters, drafter.model)
+    sizes = []
+    for token in range(2):
+        context.run([(0, [token], 0)])
+        sizes.append((len(context.save(0)), len(context.checkpoint(0))))
+    context.draft([(0, 0, context.max_drafts)])
+
+    (state, checkpoint), (longer_state, longer_checkpoint) = sizes
+    window_growth, is_recurrent = longer_checkpoint - checkpoint, model.recurrent or drafter.model.recurrent
+    parameters.rewinds &= not (window_growth or is_recurrent or drafter.model.sliding_window)
+    assert context.drafter
+    return alone._replace(
+        abilities=dataclasses.replace(alone.abilities, rewinds=parameters.rewinds),
+        bytes_per_token=longer_state - state - window_growth,
+        recurrent_bytes=checkpoint if is_recurrent else 0,
+        window_bytes=window_growth * max(model.sliding_window, drafter.model.sliding_window),
+        drafter=context.drafter,
+    )

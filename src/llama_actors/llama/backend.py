@@ -1,6 +1,5 @@
 """llama.cpp under an engine: the weights that a host opens contexts on, and a context as a backend."""
 
-import dataclasses
 import hashlib
 import os
 import threading
@@ -29,16 +28,16 @@ from llama_actors.engine.protocol import (
 )
 from llama_actors.errors import LoadError
 from llama_actors.llama import hardware
-from llama_actors.llama.abilities import probe
+from llama_actors.llama.abilities import Findings, probe, probe_drafter
+from llama_actors.llama.drafters import Drafter
 from llama_actors.llama.fitting import LEAST_CACHE_TOKENS
 from llama_actors.llama.hardware import choose_gpus, room_for_cache
 from llama_actors.llama.projector import LazyProjector, PictureEncoder
 from llama_actors.llama.rpc import leaving_if_stalled
 from llama_actors.llama.weights import Loaded, check_files, identity, load_weights
 
-_ADAPTIVE_DRAFT_TOKENS = 15
-_ADAPTIVE_DRAFT_TOKENS_WITH_STATE = 3
-"""For an MTP head, which drifts; and for recurrent models, which keep a state for every draft."""
+_MANY_DRAFT_TOKENS, _FEW_DRAFT_TOKENS = 15, 3
+"""The longest drafts of adaptive length. An MTP head drifts, and a recurrent model keeps a state for each."""
 _LEVELS: dict[str, Level] = {"debug": "debug", "warning": "info", "error": "error"}
 """llama.cpp warns of much that is as it should be, such as a cache larger than one context."""
 
@@ -57,9 +56,9 @@ class LlamaContext(_native.Context):
     limits: Limits
 
     def __init__(
-        self, model: _native.Model, parameters: _native.ContextParameters, head: _native.Model | None
+        self, model: _native.Model, parameters: _native.ContextParameters, drafter: _native.Model | None
     ) -> None:
-        super().__init__(model, parameters, head)
+        super().__init__(model, parameters, drafter)
         self.end_tokens = frozenset(model.end_tokens())
         self.piece = model.piece
 
@@ -178,13 +177,15 @@ class LlamaWeights:
         kernels = self.kernel_set()
         parameters.own_kernels = kernels is not None
         findings = probe(model, parameters)
-        abilities = findings.abilities
-        if settings.draft_tokens and not abilities.takes_drafts_back:
+        if settings.draft_tokens and not findings.abilities.takes_drafts_back:
             raise LoadError("llama.cpp cannot take drafts back on this architecture; set speculation='off'")
-        head = self._usable_head(loaded, parameters)
+        drafter, findings = self._try_drafter(loaded, parameters, findings)
+        abilities = findings.abilities
         drafts = settings.draft_tokens if abilities.takes_drafts_back else 0
-        if drafts is None:
-            drafts = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if head or model.recurrent else _ADAPTIVE_DRAFT_TOKENS
+        if drafts is None and drafter and findings.drafter == "mtp":
+            drafts = max(_FEW_DRAFT_TOKENS, drafter.head_layers)
+        elif drafts is None:
+            drafts = _FEW_DRAFT_TOKENS if model.recurrent else _MANY_DRAFT_TOKENS
 
         memory_bytes = hardware.memory_bytes()
         room = room_for_cache(
@@ -209,7 +210,7 @@ class LlamaWeights:
         parameters.sequences, parameters.idle_sequences = sizes.slots, sizes.idle_slots
         parameters.draft_tokens = drafts
         parameters.batch_size = sizes.batch_size
-        context = LlamaContext(model, parameters, head)
+        context = LlamaContext(model, parameters, drafter)
         ram_cache_bytes = settings.ram_cache_bytes
         if ram_cache_bytes is None:
             ram_cache_bytes = min(1 << 30, memory_bytes // 16 // self.settings.neighbours)
@@ -219,32 +220,35 @@ class LlamaWeights:
             kernels=kernels if kernels and parameters.own_kernels else "upstream",
             ram_cache_bytes=ram_cache_bytes,
             on_cpu=not placement.gpu_layers,
-            # A head carries state from one token to the next.
-            cache=dataclasses.replace(abilities, rewinds=False) if head else abilities,
-            drafter=("mtp" if head else "prompt_lookup") if context.max_drafts else None,
+            cache=abilities,
+            drafter=findings.drafter if context.max_drafts else None,
             draft_tokens=context.max_drafts,
             fingerprint=self._fingerprint(context, settings, sizes, loaded, abilities),
             parameters=model.parameters,
-            weights_bytes=model.size_bytes,
+            weights_bytes=loaded.weights_bytes,
             gpu_layers=placement.gpu_layers,
             cpu_moe=placement.cpu_moe,
         )
         return context
 
-    def _usable_head(self, loaded: Loaded, parameters: _native.ContextParameters) -> _native.Model | None:
-        """A context with these parameters has just worked without the head, so a failure is the head's."""
-        if loaded.head is None:
-            return None
-        try:
-            if _native.Context(loaded.model, parameters, loaded.head).max_drafts:
-                return loaded.head
-            reason = "llama.cpp cannot take drafts back on this architecture"
-        except _native.NativeError as error:
-            reason = str(error)
-        if self.settings.mtp == "required":
-            raise ValueError(f"{reason}; give this model's own head, or set speculation='off'")
-        self._log.append(Logged("info", "MTP head not used", {"reason": reason}))
-        return None
+    def _try_drafter(
+        self, loaded: Loaded, parameters: _native.ContextParameters, alone: Findings
+    ) -> tuple[_native.Model | None, Findings]:
+        """A context with these parameters has just worked alone, so a failure is the drafter's."""
+        problem: Exception | None
+        if isinstance(loaded.drafter, Drafter):
+            try:
+                return loaded.drafter.model, probe_drafter(loaded.model, loaded.drafter, parameters, alone)
+            except (_native.NativeError, ValueError) as error:
+                problem = error
+        else:
+            problem = loaded.drafter
+        if problem and self.settings.drafting != "auto":
+            wanted = "this model's own head" if self.settings.drafting == "mtp" else "a drafter made for it"
+            raise ValueError(f"{problem}; give {wanted}, or set speculation='off'")
+        if problem:
+            self._log.append(Logged("info", "drafter not used", {"reason": str(problem)}))
+        return None, alone
 
     def _fingerprint(
         self,
@@ -296,7 +300,7 @@ def _least_parameters(settings: ContextSettings) -> _native.ContextParameters:
     parameters.sequences, parameters.idle_sequences = settings.slots or 1, settings.idle_slots or 0
     parameters.batches = True
     drafts = settings.draft_tokens
-    parameters.draft_tokens = _ADAPTIVE_DRAFT_TOKENS_WITH_STATE if drafts is None else drafts
+    parameters.draft_tokens = _FEW_DRAFT_TOKENS if drafts is None else drafts
     parameters.batch_size = max(
         settings.batch_size, parameters.sequences + parameters.idle_sequences + parameters.draft_tokens + 1
     )

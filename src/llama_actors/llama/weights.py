@@ -3,16 +3,18 @@
 import hashlib
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
 from llama_actors import _native
 from llama_actors.engine.protocol import ContextSettings, Signature, WeightsSettings
 from llama_actors.errors import LoadError
-from llama_actors.llama.fitting import Needs, Placement, layers_of, place
+from llama_actors.llama.drafters import HEAD_ARCHITECTURES, Drafter, has_mtp_head, lacks_trunk
+from llama_actors.llama.fitting import Layer, Needs, Placement, layers_of, place
 from llama_actors.llama.hardware import choose_gpus
 from llama_actors.llama.rpc import add_servers, leaving_if_stalled
 
@@ -20,8 +22,6 @@ Settings = TypeVar("Settings", WeightsSettings, ContextSettings)
 Vocabulary: TypeAlias = _native.Model
 """A model that was loaded without its tensors."""
 
-_UNSUPPORTED_HEADS = ("gemma4-assistant", "eagle3", "dflash")
-"""Draft models that read the target's memory or inner layers."""
 _LOADING_ADVICE = {
     "unknown": "it may need a newer llama.cpp than this package was built with",
     "split buffers": "set split_mode='layer'",
@@ -32,11 +32,12 @@ _LOADING_ADVICE = {
 
 class Loaded(NamedTuple):
     model: _native.Model
-    head: _native.Model | None
-    """Whichever model holds the MTP head."""
+    drafter: Drafter | LoadError | None
+    """An error is why one that "auto" found did not load."""
     placement: Placement
+    weights_bytes: int
     offloadable_bytes: int
-    """The weights, without the experts that stay on the CPU."""
+    """The same, without the experts that stay on the CPU."""
     needs: Needs
     gpus: Sequence[_native.Device]
     has_long_rope: bool
@@ -57,48 +58,55 @@ def load_weights(
     """The GPUs keep room for a context with these parameters."""
     path = settings.parts[0]
     sizes = tensor_sizes(settings.parts)
-    if _has_head(sizes) and not any(name.startswith("blk.0.") for name in sizes):
+    if lacks_trunk(sizes):
         raise LoadError(
             f"{os.fsdecode(path)} is only an MTP head; open its model with speculation=MTP(head=...)"
         )
-    if settings.head is not None:
-        _check_sidecar(settings.head)
-    elif settings.mtp == "required" and not _has_head(sizes):
-        raise LoadError(
-            f"{os.fsdecode(path)} has no MTP head; use a GGUF that kept it, name a sidecar file with "
-            "MTP(head=...), or set speculation='auto'"
-        )
+    if settings.drafting == "mtp":
+        _check_mtp(settings)
     if settings.rpc_servers:
         add_servers(settings, monitor)
 
     with leaving_if_stalled(settings, monitor):
         gpus = choose_gpus(settings, _native.devices())
     needs = _needs(path, context) if gpus and context else Needs()
-    layers = layers_of(tensor_sizes((settings.head,)) | sizes if settings.head else sizes)
+    layers = layers_of(sizes)
+    # A drafter goes to the GPUs with the output, which is the first layer to go.
+    drafter_bytes = sum(map(os.path.getsize, settings.drafter_parts))
+    layers[-1] = Layer(layers[-1].bytes + drafter_bytes)
     placement = place(settings, layers, gpus, needs)
 
-    def load(file: bytes, *, mtp: bool) -> _native.Model:
+    def load(file: bytes, **options: Any) -> _native.Model:
         with _reading(file), leaving_if_stalled(settings, monitor):
+            devices = [gpu.name for gpu in gpus]
             return _native.Model(
-                file,
-                load_mtp=mtp,
-                devices=[gpu.name for gpu in gpus],
-                gpu_layers=-1 if placement.gpu_layers == len(layers) else placement.gpu_layers,
-                split_mode=settings.split_mode,
-                tensor_split=placement.tensor_split,
-                cpu_tensors=placement.cpu_tensors,
-                monitor=monitor,
+                file, devices=devices, split_mode=settings.split_mode, monitor=monitor, **options
             )
 
-    has_own_head = settings.head is None and settings.mtp != "off" and _has_head(sizes)
-    model = load(path, mtp=has_own_head)
-    head = load(settings.head, mtp=True) if settings.head else model if has_own_head else None
+    has_own_head = settings.drafting != "off" and not settings.drafter_parts and has_mtp_head(sizes)
+    model = load(
+        path,
+        load_mtp=has_own_head,
+        gpu_layers=-1 if placement.gpu_layers == len(layers) else placement.gpu_layers,
+        tensor_split=placement.tensor_split,
+        cpu_tensors=placement.cpu_tensors,
+    )
+    drafter: Drafter | LoadError | None = Drafter(model, sizes, is_head=True) if has_own_head else None
+    if settings.drafter_parts:
+        gpu_layers, split = -1 if placement.gpu_layers else 0, placement.tensor_split
+        try:
+            drafter = _load_drafter(settings, partial(load, gpu_layers=gpu_layers, tensor_split=split))
+        except LoadError as error:
+            if settings.drafting != "auto":
+                raise
+            drafter = error
     on_cpu_bytes = sum(layer.expert_bytes for layer in layers[: placement.cpu_moe])
     return Loaded(
         model,
-        head,
+        drafter,
         placement,
-        model.size_bytes - on_cpu_bytes,
+        model.size_bytes + drafter_bytes,
+        model.size_bytes + drafter_bytes - on_cpu_bytes,
         needs,
         gpus,
         "rope_factors_long.weight" in sizes,
@@ -129,6 +137,8 @@ def only_embeds(vocabulary: Vocabulary) -> bool:
 
 
 def why_it_cannot_generate(vocabulary: Vocabulary) -> str | None:
+    if vocabulary.metadata()["general.architecture"] in HEAD_ARCHITECTURES:
+        return "is only a drafter; open the model that it was made for, with speculation=Draft(...)"
     if only_embeds(vocabulary):
         return (
             "is an embedding model, and cannot generate text; open a chat or base model, or open this one "
@@ -149,17 +159,32 @@ def _needs(path: bytes, parameters: _native.ContextParameters) -> Needs:
         return Needs()
 
 
-def _check_sidecar(path: bytes) -> None:
-    if not _has_head(tensor_sizes((path,))):
-        raise LoadError(f"{os.fsdecode(path)} holds no MTP head; give the sidecar published with this model")
-    if (kind := load_vocabulary(path).metadata().get("general.architecture")) in _UNSUPPORTED_HEADS:
+def _check_mtp(settings: WeightsSettings) -> None:
+    parts = settings.drafter_parts or settings.parts
+    if has_mtp_head(tensor_sizes(parts)):
+        return
+    if settings.drafter_parts:
         raise LoadError(
-            f"{os.fsdecode(path)} is a {kind} head, which is not supported; set speculation='auto'"
+            f"{os.fsdecode(parts[0])} holds no MTP head; give the sidecar published with this model, or "
+            "use Draft(...) for another kind of drafter"
         )
+    raise LoadError(
+        f"{os.fsdecode(parts[0])} has no MTP head; use a GGUF that kept it, name a sidecar file with "
+        "MTP(head=...), or set speculation='auto'"
+    )
 
 
-def _has_head(names: Iterable[str]) -> bool:
-    return any("nextn." in name for name in names)
+def _load_drafter(settings: WeightsSettings, load: Callable[..., _native.Model]) -> Drafter:
+    """A whole model that has an MTP head drafts with that head for `MTP`, and with the rest for `Draft`."""
+    path, tensors = settings.drafter_parts[0], tensor_sizes(settings.drafter_parts)
+    vocabulary = load_vocabulary(path)
+    architecture = vocabulary.metadata()["general.architecture"]
+    is_head = settings.drafting == "mtp" or architecture in HEAD_ARCHITECTURES or lacks_trunk(tensors)
+    if not is_head and settings.drafting == "auto":
+        raise LoadError(f"{os.fsdecode(path)} is a whole model, and not only a head")
+    if not is_head and (problem := why_it_cannot_generate(vocabulary)):
+        raise LoadError(f"the drafter {os.fsdecode(path)} {problem}")
+    return Drafter(load(path, load_mtp=is_head and has_mtp_head(tensors)), tensors, is_head)
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class ModelInfo:
     idle_slots: int = 0
     kernels: str = "upstream"
     """The instruction set of our CPU kernels, if any is in use: "avx512", "avx2" or "neon"."""
-    drafter: Literal["mtp", "prompt_lookup"] | None
+    drafter: Literal["mtp", "model", "eagle3", "dflash", "prompt_lookup"] | None
     cache: CacheAbilities = field(default_factory=CacheAbilities)
     gpu_layers: int = 0
     """The output counts as one."""

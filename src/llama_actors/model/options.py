@@ -1,5 +1,6 @@
 """The options of a model."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias
@@ -41,6 +42,26 @@ class MTP:
 
 
 @dataclass(frozen=True, slots=True)
+class Draft:
+    """Draft with a second model: `speculation=Draft("HuggingFaceTB/SmolLM2-135M-Instruct")`.
+
+    It is a small model with the same vocabulary, or a head that was trained for this one: EAGLE-3, DFlash,
+    MTP or Gemma 4's assistant. The file shows which. One that does not fit is a `LoadError` at open.
+    """
+
+    source: StrPath
+    """Whatever `open_model` takes. Choose a quantization with a tag, as in `"org/repo:Q8_0"`."""
+    draft_tokens: int | Literal["auto"] = "auto"
+    """With "auto", each stream drafts as far as pays, which may be not at all."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, str | os.PathLike):
+            raise TypeError(f"a Draft's source must be a str or a path, not {type(self.source).__name__}")
+        if self.draft_tokens != "auto":
+            converted("draft_tokens", self.draft_tokens, _DraftTokens)
+
+
+@dataclass(frozen=True, slots=True)
 class PromptLookup:
     """Draft by copying from earlier in the text: `speculation=PromptLookup(draft_tokens=8)`."""
 
@@ -63,7 +84,7 @@ class ModelOptions(HostingOptions, total=False):
     batch_size: Annotated[int, Meta(ge=1, le=1 << 14)] | None
     step_budget_seconds: _Seconds | None
     max_queue: _Count | None
-    speculation: Literal["auto", "off"] | MTP | PromptLookup | None
+    speculation: Literal["auto", "off"] | MTP | Draft | PromptLookup | None
 
     cpu_moe: bool | Annotated[int, Meta(ge=0, le=1 << 20)] | None
     split_mode: Literal["none", "layer", "row"] | None
@@ -132,15 +153,17 @@ def parse_model_options(source: object, given: Mapping[str, Any]) -> ModelSettin
 def _speculation(choice: object) -> dict[str, Any]:
     match choice:
         case "auto":
-            return {"mtp": "if present"}
+            return {"drafting": "auto"}
         case "off":
             return {"draft_tokens": 0}
         case PromptLookup(draft_tokens):
             return {"draft_tokens": draft_tokens}
         case MTP(draft_tokens, head):
-            return {
-                "draft_tokens": draft_tokens,
-                "mtp": "required",
-                "head": None if head is None else absolute(head),
-            }
-    raise ValueError(f"speculation must be 'auto', 'off', MTP(...) or PromptLookup(...), not {choice!r}")
+            parts = () if head is None else (absolute(head),)
+            return {"draft_tokens": draft_tokens, "drafting": "mtp", "drafter_parts": parts}
+        case Draft(source, length):
+            tokens = None if length == "auto" else length
+            return {"draft_tokens": tokens, "drafting": "draft", "draft_source": source}
+    raise ValueError(
+        f"speculation must be 'auto', 'off', MTP(...), Draft(...) or PromptLookup(...), not {choice!r}"
+    )

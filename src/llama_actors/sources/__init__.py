@@ -1,4 +1,4 @@
-"""Turns whatever names a model into the path of a local GGUF file, and finds its projector.
+"""Turns whatever names a model into the path of a local GGUF file, and finds its projector and its head.
 
 Nothing heavy is imported until a source needs it, so a model that is already here opens at once.
 """
@@ -15,9 +15,10 @@ from llama_actors.sources import hub
 from llama_actors.sources.cache import cache_root, converted, converted_projector
 from llama_actors.sources.checkpoint import Checkpoint, choose_gguf, gguf_files, has_tag, models_among
 from llama_actors.sources.files import check_gguf, first_part
+from llama_actors.sources.heads import head_beside
 from llama_actors.sources.projectors import NotAModel, is_named_as_projector, is_projector, projector_beside
 
-__all__ = ["cache_root", "check_gguf", "resolve", "resolve_projector"]
+__all__ = ["cache_root", "check_gguf", "resolve", "resolve_head", "resolve_projector"]
 
 Result = TypeVar("Result")
 
@@ -63,6 +64,16 @@ def resolve_projector(
     return _run(_projector, source, quantization, report)
 
 
+def resolve_head(
+    source: str | os.PathLike[str],
+    *,
+    quantization: str | None = None,
+    report: Report = lambda progress: None,
+) -> Path | None:
+    """Return the drafting head beside the model that `resolve` gives, or None. It works as `resolve` does."""
+    return _run(_head, source, quantization, report)
+
+
 def _run(
     work: Callable[[str | os.PathLike[str], str | None, Report], Result],
     source: str | os.PathLike[str],
@@ -104,6 +115,14 @@ def _projector(source: str | os.PathLike[str], tag: str | None, report: Report) 
     if is_projector(model):
         return model
     return download.projector() if download else projector_beside(model)
+
+
+def _head(source: str | os.PathLike[str], tag: str | None, report: Report) -> Path | None:
+    model, _, download = _find(source, tag, report, takes_projector=False)
+    if isinstance(model, Checkpoint):
+        return None
+    found = download.head() if download else head_beside(model)
+    return found and first_part(found)
 
 
 def _find(

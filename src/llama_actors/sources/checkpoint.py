@@ -194,9 +194,14 @@ def _is_sidecar(name: str) -> bool:
 
 
 def _matching(models: list[str], tag: str | None) -> list[str]:
-    if tag is not None:
-        exact = [name for name in models if PurePosixPath(name).name.lower() == tag.lower()]
-        return exact or [name for name in models if has_tag(name, tag)]
+    if tag is None:
+        return preferred_among(models)
+    exact = [name for name in models if PurePosixPath(name).name.lower() == tag.lower()]
+    return exact or [name for name in models if has_tag(name, tag)]
+
+
+def preferred_among(models: list[str]) -> list[str]:
+    """Those of the quantization that suits most people."""
     for pattern in _PREFERRED:
         if found := sorted(filter(None, (_word_in(name, pattern) for name in models))):
             return _matching(models, found[0])

@@ -21,6 +21,7 @@ from llama_actors.progress import Progress, Report
 from llama_actors.sources.cache import HEARTBEAT_SECONDS, cache_root, remove_abandoned
 from llama_actors.sources.checkpoint import WEIGHTS, Checkpoint, choose_gguf, gguf_files, is_settings
 from llama_actors.sources.files import first_part, part_names
+from llama_actors.sources.heads import choose_head
 from llama_actors.sources.projectors import choose_projector
 
 _HOST = re.compile(r"^(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)", re.IGNORECASE)
@@ -110,6 +111,19 @@ class Download:
                     "fetch it with `llama-actors pull --projector` while the hub can be reached"
                 )
             return first_part(downloader.download(parts) / parts[0]) if parts else None
+
+    def head(self) -> Path | None:
+        """The drafting head of a GGUF model, from the same commit. Only a known one is asked of the hub."""
+        name = choose_head(self._receipt.files[0], self._receipt.listing or [], is_published=True)
+        if name is None:
+            return None
+        if not all((self._snapshot / part).exists() for part in part_names(name)):
+            with closing(_Downloader(self._repository, self._snapshot.name, self._report)) as downloader:
+                downloader.list_files()
+                if downloader.offline_reason is not None:
+                    raise LoadError(f"{downloader.offline_reason}, and the cache lacks {name}")
+                downloader.download(part_names(name))
+        return self._snapshot / name
 
     def _projector_among(self, names: list[str], *, is_whole: bool) -> list[str]:
         name = choose_projector(self._receipt.files[0], names, where=self._repository, is_whole=is_whole)

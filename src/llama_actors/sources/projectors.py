@@ -12,17 +12,11 @@ from pathlib import Path, PurePosixPath
 
 from llama_actors.errors import LoadError
 from llama_actors.sources.checkpoint import gguf_files, models_among
-from llama_actors.sources.files import SPLIT_SUFFIX, first_part, read_metadata
+from llama_actors.sources.files import first_part, read_metadata
+from llama_actors.sources.names import PRECISION, Words, stem_of, within, words_of
 
 # F16 comes first, because it is exact enough and has the fastest kernels on a CPU.
 _PREFERRED = ("fp?16", "bf16", "fp?32", "q8_0", r"i?q6\w*", r"i?q5\w*", r"i?q4\w*")
-_PRECISION = re.compile(
-    r"(?<![a-z0-9])(b?fp?(16|32)|(mx|nv)fp4(_moe)?|[it]?q\d(_(\d|k|nl|x*[sml]))*)(?![a-z0-9])", re.IGNORECASE
-)
-_WORD = re.compile(r"(?:[^\W_]|(?<=\d)\.(?=\d))+")  # "Qwen3.5" is one word.
-_FILLERS = frozenset(["mmproj", "projector", "vision", "model", "ggml", "gguf", "ud", "i1", "imatrix"])
-
-Words = tuple[str, ...]
 
 
 class NotAModel(LoadError):
@@ -41,17 +35,17 @@ class _File:
 
     @property
     def stem(self) -> str:
-        return PurePosixPath(SPLIT_SUFFIX.sub("", self.name)).stem
+        return stem_of(self.name)
 
     @property
     def words(self) -> Words:
         """The model that the file is named after. "mmproj-model-f16.gguf" has none."""
-        return _words(self.stem)
+        return words_of(self.stem)
 
     @property
     def title(self) -> Words:
         """The same from its metadata, where it is often only the name of the folder that was converted."""
-        return () if self._is_old_projector else _words(str(self.metadata.get("general.name", "")))
+        return () if self._is_old_projector else words_of(str(self.metadata.get("general.name", "")))
 
     @property
     def is_projector(self) -> bool:
@@ -78,7 +72,7 @@ class _File:
 
     def is_called(self, words: Words) -> bool:
         """A tuned model usually has its base's name within its own, and shares its projector."""
-        return _within(words, self.words) or _within(words, self.title)
+        return within(words, self.words) or within(words, self.title)
 
     def is_edition_of(self, other: "_File") -> bool:
         return self.words == other.words or self.is_called(other.words) or other.is_called(self.words)
@@ -95,7 +89,7 @@ def is_projector(path: Path) -> bool:
 def projector_beside(model: Path) -> Path | None:
     """The projector in the model's folder, or above it if the folder is named only for a quantization."""
     folders = [model.parent]
-    if _PRECISION.search(model.parent.name) and not _words(model.parent.name):
+    if PRECISION.search(model.parent.name) and not words_of(model.parent.name):
         folders.append(model.parent.parent)
     root = folders[-1]
     names = [str(path.relative_to(root)) for folder in folders for path in folder.iterdir()]
@@ -150,10 +144,10 @@ def _choose(model: _File, files: list[_File], where: str, *, is_published: bool)
 def _is_plainly_for(model: _File, nameless: list[_File], rivals: list[_File]) -> bool:
     """Whether these files are one projector, which nothing suggests is another model's."""
     # The precisions of one projector differ in nothing else. Other spellings come from other publishers.
-    if len({(_PRECISION.sub("", file.stem).lower(), file.title) for file in nameless}) > 1:
+    if len({(PRECISION.sub("", file.stem).lower(), file.title) for file in nameless}) > 1:
         return False
     projector = nameless[0]
-    titles_differ = model.title and projector.title and not _within(model.title, projector.title)
+    titles_differ = model.title and projector.title and not within(model.title, projector.title)
     return not titles_differ and not any(projector.fits(rival) for rival in rivals)
 
 
@@ -168,17 +162,6 @@ def _nearest(projectors: list[_File], model: _File) -> list[_File]:
 def _best(precisions: list[_File]) -> str:
     for pattern in _PREFERRED:
         for file in precisions:
-            if any(re.fullmatch(pattern, found[0].lower()) for found in _PRECISION.finditer(file.name)):
+            if any(re.fullmatch(pattern, found[0].lower()) for found in PRECISION.finditer(file.name)):
                 return file.name
     return precisions[0].name
-
-
-def _words(text: str) -> Words:
-    # Browsers number a second download of the same name, as in "mmproj-F16 (1).gguf".
-    plain = re.sub(r"\(\d+\)$", "", _PRECISION.sub(" ", text))
-    return tuple(word for word in _WORD.findall(plain.lower()) if word not in _FILLERS)
-
-
-def _within(part: Words, whole: Words) -> bool:
-    """The words must be next to each other: "SmolVLM-Instruct" is not "SmolVLM-256M-Instruct"."""
-    return bool(part) and any(whole[start : start + len(part)] == part for start in range(len(whole)))
