@@ -1,4 +1,4 @@
-"""Runs workloads, and writes their tables and the chart into docs/performance.md."""
+"""Runs workloads, and writes their summary and the chart into docs/performance.md."""
 
 import argparse
 import platform
@@ -30,6 +30,7 @@ def parse(workloads: dict[str, Workload]) -> argparse.Namespace:
         help="add llama-server with these",
     )
     parser.add_argument("--no-save", action="store_true", help="only print; --against and --try imply it")
+    parser.add_argument("--show", action="store_true", help="only print the saved results, in full")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - workloads.keys():
         parser.error(f"there is no workload called {', '.join(unknown)}")
@@ -47,23 +48,24 @@ def processor() -> str:
 def main() -> None:
     workloads = discover()
     arguments = parse(workloads)
+    chosen = [workloads[name] for name in arguments.workloads or workloads]
+    if arguments.show:
+        print(*(report.section(*measured) for measured in report.saved(chosen)), sep="\n\n")
+        return
     setup = Setup(resolve(arguments.model), arguments.threads, arguments.trials)
     only = [*arguments.against, *map(server_with, arguments.trials)] if arguments.against else []
     hardware = ", ".join([processor(), *map(label, gpus_among(all_devices()))])
     conditions = f"{Path(arguments.model).name}, {setup.threads} threads, {hardware}"
     failures = []
-    for name in arguments.workloads or workloads:
-        workload = workloads[name]
+    for workload in chosen:
         try:
             result = Result(conditions, rounds.run(workload, setup, arguments.rounds, only))
         except ChildProcessError as error:
-            failures.append(f"{name}: {error}")
+            failures.append(f"{workload.name}: {error}")
             continue
         print(report.section(workload, result), end="\n\n", flush=True)
-        if workload.goals:
-            print(report.goals([(workload, result)]), end="\n\n", flush=True)
         if not (arguments.no_save or arguments.against or arguments.trials):
-            result.save(name)
+            result.save(workload.name)
             report.publish(workloads.values())
     sys.exit("\n".join(failures) or None)
 

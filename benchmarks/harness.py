@@ -2,7 +2,7 @@
 
     @workload("sorting", seconds=10, goals=[Goal("sorts/s", against=["theirs"], at_least=2)])
     def sorting(setup: Setup) -> Contenders:
-        """The title of its section in docs/performance.md
+        """Its title in docs/performance.md
 
         What is measured, which is printed above its table.
         """
@@ -42,6 +42,7 @@ PEAK_MEMORY = "peak memory, MB"
 _LEADING_MODULES = [
     "generation",
     "depth",
+    "speculation",
     "images",
     "sessions",
     "fleet",

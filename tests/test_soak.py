@@ -4,6 +4,7 @@ import anyio
 import pytest
 
 from llama_actors import Message
+from tests.speculation.drafters import write_pair
 from tests.support.driving import GREEDY, fresh
 from tests.support.soak import drills
 from tests.support.soak.episode import run_episode
@@ -59,7 +60,8 @@ def test_steady_growth_is_a_leak_and_a_spike_is_not():
 async def test_an_mtp_session_is_exact_when_reused_at_once_after_a_cancel_in_any_phase(
     tmp_path, anyio_backend
 ):
-    assert (await drills.cancels(tmp_path, 50, seed=anyio_backend)).keys() == drills.PHASES.keys()
+    pair = write_pair("one head", tmp_path)
+    assert (await drills.cancel_and_reuse(pair, 50, seed=anyio_backend)).keys() == drills.PHASES.keys()
 
 
 @pytest.mark.anyio

@@ -8,18 +8,19 @@
 namespace llama_actors {
 namespace {
 
-// The sizes of one family pad their vocabularies differently. A head may use the target's own output layer,
-// so only a whole model can differ in that.
+// With `may_be_padded`, either may end in further tokens that are not text, as the sizes of one family do.
 bool share_vocabulary(const Model& one, const Model& other, bool may_be_padded) {
     const auto [shorter, longer] =
         one.vocabulary_size() < other.vocabulary_size() ? std::pair(&one, &other) : std::pair(&other, &one);
-    for (Token token = 0; token < longer->vocabulary_size(); ++token) {
-        const bool agrees = token < shorter->vocabulary_size()
-                                ? !std::strcmp(llama_vocab_get_text(one.vocabulary(), token),
-                                               llama_vocab_get_text(other.vocabulary(), token))
-                                : may_be_padded && llama_vocab_get_attr(longer->vocabulary(), token) &
-                                                       LLAMA_TOKEN_ATTR_UNUSED;
-        if (!agrees) return false;
+    Token token = 0;
+    for (; token < shorter->vocabulary_size(); ++token) {
+        if (std::strcmp(llama_vocab_get_text(one.vocabulary(), token),
+                        llama_vocab_get_text(other.vocabulary(), token)))
+            return false;
+    }
+    for (; token < longer->vocabulary_size(); ++token) {
+        if (!may_be_padded || llama_vocab_get_attr(longer->vocabulary(), token) & LLAMA_TOKEN_ATTR_NORMAL)
+            return false;
     }
     return true;
 }
@@ -29,6 +30,12 @@ llama_context_params paired(const Pairing& pairing, llama_context_type type) {
     parameters.ctx_type = type;
     parameters.ctx_other = pairing.target.get();
     parameters.n_rs_seq = 0;
+    if (type == LLAMA_CONTEXT_TYPE_MTP) return parameters;  // It is one more layer of the target.
+
+    parameters.rope_freq_base = 0;
+    // Each sequence has its own copy of a sliding window, even where the target holds a shared prefix once.
+    const uint32_t window = std::min<uint32_t>(llama_model_n_swa(pairing.model->get()), parameters.n_ctx);
+    parameters.n_ctx = std::max(parameters.n_ctx, window * parameters.n_seq_max + parameters.n_batch);
     return parameters;
 }
 
@@ -42,7 +49,8 @@ std::unique_ptr<Drafter> make_drafter(const Pairing& pairing) {
                       : architecture == "dflash"         ? make_dflash
                       : model.is_for_mtp()               ? make_mtp_heads
                                                          : make_small_model;
-    if (!share_vocabulary(model, target, make == make_small_model))
+    // A head may borrow the target's output layer, so its vocabulary must be of the same size.
+    if (!share_vocabulary(model, target, /*may_be_padded=*/make == make_small_model))
         throw NativeError("the drafter has another vocabulary than the model");
     return make(pairing);
 }
@@ -57,14 +65,14 @@ void Drafter::cut(int sequence, int length, bool keeps_carried) {
     if (!keeps_carried) std::ranges::fill(carried_[sequence], 0.0f);
 }
 
-void Drafter::share(int source, int target, int start, int end) {
-    catch_up(std::array{source, target});
-    if (has_own_memory()) decoder_.share(source, target, start, end);
-    carried_[target] = end < 0 ? carried_[source] : std::vector<float>(carried_[source].size());
+void Drafter::share(int from, int to, int start, int end) {
+    catch_up(std::array{from, to});
+    if (has_own_memory()) decoder_.share(from, to, start, end);
+    carried_[to] = end < 0 ? carried_[from] : std::vector<float>(carried_[from].size());
 }
 
-void Drafter::unshare(int source, int target) {
-    if (has_own_memory()) decoder_.unshare(source, target);
+void Drafter::unshare(int from, int to) {
+    if (has_own_memory()) decoder_.unshare(from, to);
 }
 
 std::array<State::Section, 2> Drafter::save(int sequence, Extent extent) {

@@ -55,8 +55,8 @@ public:
     // Without its carried row a sequence goes on with zeros, which spoils one cell of the drafter's memory.
     virtual void cut(int sequence, int length, bool keeps_carried);
     // As the decoder's calls of the same names.
-    void share(int source, int target, int start, int end);
-    void unshare(int source, int target);
+    void share(int from, int to, int start, int end);
+    void unshare(int from, int to);
     std::array<State::Section, 2> save(int sequence, Extent extent);
     void restore(int sequence, Extent extent, std::string_view memory, std::string_view carried);
 

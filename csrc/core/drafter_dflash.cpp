@@ -40,8 +40,8 @@ public:
         for (size_t i = 0; i < requests.size(); ++i) {
             const auto [sequence, pending, count, position] = requests[i];
             if (!count || 1 + count > decoder_.spare_rows()) continue;
-            decoder_.add(sequence, position, pending,
-                         true);  // Its graph gives logits for all rows or for none.
+            // Its graph gives logits for all rows or for none.
+            decoder_.add(sequence, position, pending, /*output=*/true);
             for (int at = 1; at <= count; ++at)
                 rows[i].push_back(decoder_.add(sequence, position + at, mask_, true));
         }

@@ -47,8 +47,9 @@ public:
                 if (depth >= count) continue;
                 if (is_new_head && depth) decoder_.trim(sequence, position);
                 for (int at = is_new_head ? 0 : depth; at <= depth; ++at) {
-                    add(sequence, position + at * has_own_memory(), at ? drafts[i][at - 1] : pending,
-                        at == depth, inputs[i][at]);
+                    const Token token = at ? drafts[i][at - 1] : pending;
+                    add(sequence, has_own_memory() ? position + at : position, token, at == depth,
+                        inputs[i][at]);
                 }
                 outputs.emplace_back(i, decoder_.rows() - 1);
             }
@@ -147,8 +148,9 @@ public:
         encoded_.clear();
         for (int start = 0; start < rows; start += most_rows) {
             decoder_.begin_batch();
+            int position = decoder_.next_position(0);  // The encoder ignores it, but llama.cpp checks it.
             for (int row = start; row < std::min(start + most_rows, rows); ++row)
-                decoder_.add(0, {row}, features_.of(row), /*output=*/true);
+                decoder_.add(0, {position++}, features_.of(row), /*output=*/true);
             run_or_throw(LLAMA_PROCESS_TYPE_ENCODE);
             for (int row = 0; row < decoder_.rows(); ++row)
                 encoded_.emplace_back(decoder_.hidden(row).begin(), decoder_.hidden(row).end());

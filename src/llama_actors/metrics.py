@@ -28,6 +28,7 @@ _COUNTERS = {
     "completion_tokens": "Tokens generated.",
     "drafted_tokens": "Tokens drafted by speculation.",
     "accepted_tokens": "Drafted tokens that were kept.",
+    "encoded_tiles": "Tiles of images that were encoded.",
     "texts": "Texts embedded or ranked.",
     "tokens": "Tokens embedded or ranked.",
     "truncated": "Texts cut to fit.",

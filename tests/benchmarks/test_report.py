@@ -49,12 +49,9 @@ def test_publishing_one_workload_keeps_the_others_and_the_prose(tmp_path, monkey
     for name, ours in [("one-stream", 111), ("eight-streams", 222), ("one-stream", 333)]:
         result(ours=[ours], **{"bare C++ loop": [1000], "llama-server": [100]}).save(name)
         report.publish(discover().values(), page)
-    text = page.read_text()
-    assert ("| 111 |" in text, "| 222 |" in text, "| 333 |" in text) == (False, True, True)
-    assert (
-        "| bare C++ loop | at least 0.97\N{MULTIPLICATION SIGN} | 0.333\N{MULTIPLICATION SIGN} | **no**"
-        in text
-    )
+    text = page.read_text().replace("\N{MULTIPLICATION SIGN}", "x")
+    assert "|One stream|tokens/s|3.33x||bare C++ loop: **0.333x**, for at least 0.97x|" in text
+    assert "|Eight streams|tokens/s|2.22x|||" in text
     assert (text[:13], text[-15:]) == ("# Performance", "The last word.\n")
     assert {"222", "333"} <= set(ElementTree.parse(page.with_suffix(".svg")).getroot().itertext())
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from structlog.testing import capture_logs
 
-from llama_actors import MTP, LoadError, open_embedder
+from llama_actors import MTP, Draft, LoadError, open_embedder
 from tests.devices.peers import GRAPH_COMPUTE, SET_TENSOR, Relay
 from tests.embeddings.encoders import mixed_texts, write_encoder
 from tests.models import written
+from tests.speculation.drafters import write_pair
 from tests.support import tiny
 from tests.support.driving import GREEDY, assert_same, drain, fresh, gather, open_tiny, read, until
 from tests.support.tiny import words
@@ -92,6 +93,29 @@ async def test_the_default_cache_shrinks_to_fit_a_small_device(dense, workers):
         async with open_tiny(dense, rpc_servers=[small.address], context_size=None) as model:
             token_bytes = 4 * 2 * 2 * tiny.KV_HEADS * tiny.HEAD
             assert 3 << 20 < model.info.cache_size * token_bytes < 6 << 20
+
+
+@pytest.mark.parametrize("name", ["small model", "sidecar", "assistant", "eagle3", "dflash"])
+async def test_a_drafter_runs_on_the_devices_as_it_does_here(name, servers, tmp_path):
+    pair, replies = write_pair(name, tmp_path), []
+    for options in ({"rpc_servers": servers}, {}):
+        async with open_tiny(pair.model, speculation=pair.speculation(), **options) as model:
+            replies.append(await model.generate(words(70), **SHORT))
+    assert_same(*replies)
+    assert replies[0].usage == replies[1].usage
+
+
+async def test_a_device_keeps_room_for_a_drafter_and_its_cache(dense, sliding_window, workers):
+    async def gpu_layers(megabytes, speculation):
+        options = {"context_size": 4096, "slots": 1, "batch_size": 16, "speculation": speculation}
+        with Relay(workers[0], memory_bytes=megabytes << 20) as small:
+            async with open_tiny(sliding_window, rpc_servers=[small.address], **options) as model:
+                return model.info.gpu_layers
+
+    # The drafter's weights take 3 MiB, and its cache 4.
+    assert (
+        await gpu_layers(14, Draft(dense)) < await gpu_layers(14, "off") == await gpu_layers(24, Draft(dense))
+    )
 
 
 @pytest.mark.parametrize(

@@ -137,14 +137,16 @@ async def test_a_second_question_goes_to_the_replica_that_has_the_image(tiled):
         assert model.stats().encoded_tiles == 2 * tiled.tiles
 
 
-async def test_prompt_lookup_drafts_after_an_image(seeing):
+async def test_prompt_lookup_drafts_after_an_image(seeing, seeing_models):
+    """Also in place of a head."""
+    speculation = MTP() if seeing is seeing_models["M-RoPE hybrid"] else PromptLookup()
     options = OPTIONS | {
         "max_tokens": 60,
         "temperature": 2,
         "seed": 1,
         "logit_bias": dict.fromkeys([70, 71], 100),
     }
-    async with seeing.open(speculation=PromptLookup()) as model:
+    async with seeing.open(speculation=speculation) as model:
         reply = await model.generate(about(0), **options)
     assert 0 < reply.usage.accepted_tokens < reply.usage.drafted_tokens
     assert_same(reply, await seeing.fresh(about(0), **options))
@@ -154,6 +156,7 @@ async def test_an_mtp_head_drafts_only_for_the_streams_without_images(seeing_mod
     seeing, prompts = seeing_models["M-RoPE hybrid"], [about(0), words(9), about(0, question=1), words(90, 1)]
     async with seeing.open(speculation=MTP(), slots=2) as model:
         replies = await gather(*(model.generate(prompt, **OPTIONS) for prompt in prompts))
-    assert [bool(reply.usage.drafted_tokens) for reply in replies] == [False, True, False, True]
+        assert model.stats().restarts == 0  # The native context refuses to draft after an image.
+    assert all(reply.usage.accepted_tokens for reply in replies[1::2])
     for prompt, reply in zip(prompts, replies, strict=True):
         assert_same(reply, await seeing.fresh(prompt))

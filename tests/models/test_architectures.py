@@ -3,8 +3,9 @@
 import pytest
 from structlog.testing import capture_logs
 
-from llama_actors import MTP, CacheAbilities, LoadError, _native
+from llama_actors import MTP, CacheAbilities, Draft, LoadError, _native
 from llama_actors.llama import abilities
+from llama_actors.llama.drafters import EXPOSING_LAYERS
 from tests.models import scenarios, written
 from tests.models.scenarios import LONG, OPTIONS, Subject
 from tests.support import tiny
@@ -148,6 +149,22 @@ async def test_a_head_that_llama_cpp_cannot_use_is_passed_over_unless_it_was_ask
     assert "drafter not used" in [event["event"] for event in events]
     with pytest.raises(LoadError, match="speculation='off'"):
         await subject.open(speculation=MTP()).__aenter__()
+
+
+@pytest.mark.parametrize(
+    "name", sampled(name for name in written.names() if written.architecture_of(name) in EXPOSING_LAYERS)
+)
+async def test_a_head_can_read_the_layers_of_each_architecture_that_is_said_to_expose_them(name, folder):
+    subject = Subject(written.write(name, folder), folder)
+    await subject.prepare(LOOSE.get(written.architecture_of(name), scenarios.TOLERANCE))
+    speculation = Draft(written.eagle3_for(subject.path), 3)
+    if not subject.abilities.takes_drafts_back:
+        with pytest.raises(LoadError, match="cannot take drafts back"):
+            await subject.open(speculation=speculation).__aenter__()
+        return
+    async with subject.open(speculation=speculation) as model:
+        subject.check(LONG, reply := await model.complete(LONG, **OPTIONS))
+    assert reply.usage.drafted_tokens
 
 
 async def test_a_snapshot_is_not_read_under_another_position_encoding(folder):

@@ -9,13 +9,14 @@ import pytest
 from PIL import Image
 
 from benchmarks.harness import Setup
-from benchmarks.peers import open_llama_server
+from benchmarks.peers import Trace, open_llama_server, open_ours, user
 from llama_actors import open_model
 from llama_actors.messages import as_part
 from llama_actors.server import open_server
 from llama_actors.sources import resolve, resolve_projector
 from tests.images.tiny_vision import KINDS, Seeing, picture
 from tests.server.test_llama_server import CURSOR, FIM
+from tests.speculation import drafters
 from tests.support.tiny import words, write_dense
 from tools import upstream
 
@@ -99,3 +100,21 @@ async def test_tokenizing_and_infilling(tmp_path):
             ours, theirs = await post("/infill", input_extra=extra, n_predict=9, temperature=0, **CURSOR)
             for field in ("content", "tokens_evaluated", "tokens_predicted", "stop_type"):
                 assert ours[field] == theirs[field]
+
+
+@pytest.mark.parametrize("name", [name for name in drafters.NAMES if name != "recurrent small model"])
+async def test_each_drafter_is_accepted_as_often(name, tmp_path):
+    """llama-server aborts when a recurrent model drafts for one that is not."""
+    pair = drafters.write_pair(name, tmp_path)
+    kind = "simple" if pair.kind == "model" else pair.kind
+    flags = f"--spec-type draft-{kind} --spec-draft-n-max 3 --spec-draft-p-min 0 {EXACT}".split()
+    flags += ["--model-draft", str(pair.drafter)] if pair.drafter else []
+    setup, shares = Setup(pair.model, threads=1), []
+    for opening in (
+        open_ours(setup, speculation=pair.speculation(3), kv_type="f32"),
+        open_llama_server(setup, *flags),
+    ):
+        async with opening as peer:
+            traces = [await peer.chat(user(words(20, seed)), 200, Trace()) for seed in range(6)]
+        shares.append(sum(trace.accepted for trace in traces) / sum(trace.drafted for trace in traces))
+    assert shares[0] == pytest.approx(shares[1], abs=0.05)

@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from tests.support.tiny import finish
 from tools import upstream
 from tools.upgrade.commands import output
 from tools.upgrade.prefix import pinned_prefix
@@ -60,10 +61,35 @@ def with_head(path):
     tensors[f"{head}nextn.eh_proj.weight"] = np.eye(width, 2 * width, dtype=np.float32)
     for name, data in tensors.items():
         writer.add_tensor(name, data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
+    return writer.path
+
+
+def eagle3_for(path):
+    """A head with random weights that reads the model's first and last layers."""
+    fields = gguf.GGUFReader(path).fields
+    architecture = fields["general.architecture"].contents()
+    width, tokens, layers = (
+        fields[f"{architecture}.{key}"].contents()
+        for key in ("embedding_length", "vocab_size", "block_count")
+    )
+    writer = gguf.GGUFWriter(path.with_stem("head"), "eagle3")
+    for key, field in fields.items():
+        if key.startswith("tokenizer.") and field.contents() != []:
+            writer.add_key_value(key, field.contents(), *field.types)
+    numbers = {"block_count": 1, "context_length": 8192, "embedding_length": 64, "feed_forward_length": 64}
+    numbers |= {"attention.head_count": 2, "vocab_size": tokens, "target_hidden_size": width}
+    for key, value in numbers.items():
+        writer.add_uint32(f"eagle3.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_array("eagle3.target_layers", [0, 1, layers - 1])
+    shapes = {"fc": (64, 3 * width), "token_embd": (tokens, 64), "output": (tokens, 64), "output_norm": 64}
+    shapes |= {f"blk.0.{name}": 64 for name in ("attn_norm", "attn_norm_2", "ffn_norm")}
+    shapes |= {f"blk.0.attn_{name}": (64, 128) for name in "qkv"}
+    shapes |= {f"blk.0.{name}": (64, 64) for name in ("attn_output", "ffn_gate", "ffn_up", "ffn_down")}
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", np.random.default_rng(0).normal(size=shape).astype(np.float32))
+    finish(writer)
     return writer.path
 
 

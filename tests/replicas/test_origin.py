@@ -9,6 +9,7 @@ from llama_actors.hosting.files import find_files
 from llama_actors.llama.weights import check_files
 from llama_actors.model.options import parse_model_options
 from tests.sources.checkpoints import save_llama
+from tests.speculation.drafters import write_eagle3
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -45,3 +46,11 @@ async def test_a_missing_or_different_file_is_refused(dense, tmp_path):
     path.unlink()
     with pytest.raises(LoadError, match=r"model\.gguf does not exist"):
         on_a_node(files)
+
+
+async def test_a_node_does_without_a_head_that_only_the_application_found(dense, tmp_path):
+    head = write_eagle3(tmp_path / "eagle3-tiny.gguf")
+    files = await opened(shutil.copy(dense, tmp_path / "tiny.gguf"))
+    assert files.weights.drafter_parts == (bytes(head),)
+    head.unlink()
+    assert on_a_node(files) == files.origin.find(files.weights).files

@@ -5,6 +5,7 @@ gives that of the next word, and the heads do so to what they read of the model.
 """
 
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ import numpy as np
 
 from llama_actors import MTP, Draft
 from tests.support import tiny
-from tests.support.tiny import HEAD, HEADS, WIDTH, Builder
+from tests.support.driving import gather, open_tiny
+from tests.support.tiny import HEAD, HEADS, WIDTH, Builder, words
 
 SAME = np.eye(WIDTH)
 NOTHING = np.zeros((WIDTH, WIDTH))
@@ -31,7 +33,7 @@ def write_several_heads(path):
     model.writer.add_sliding_window_pattern([False, True, True, True, True])
     norms = model.norms("attn_norm", "ffn_norm")
     for layer in range(2):
-        model.add(f"blk.{layer}.", norms | model.attention(4) | model.feed_forward(2))
+        model.add(f"blk.{layer}.", norms | model.attention(3) | model.feed_forward(1.5))
     for head in range(3):
         nextn = model.norms("nextn.enorm", "nextn.hnorm") | {
             "nextn.eh_proj": np.hstack([NOTHING, rolled(11)]),
@@ -60,7 +62,7 @@ def write_gemma4(path):
     model = _gemma4(path, "gemma4", [True, True, True, False])
     model.numbers(embedding_length_per_layer_input=0)
     for layer in range(4):
-        model.add(f"blk.{layer}.", _gemma4_layer(model, 11.0) | model.norms("attn_k_norm", size=HEAD))
+        model.add(f"blk.{layer}.", _gemma4_layer(model, 8.0) | model.norms("attn_k_norm", size=HEAD))
     model.finish()
     return path
 
@@ -99,8 +101,8 @@ def write_eagle3(path, target_layers=(0, 1, 1), target_width=WIDTH):
     model = _reading_layers(path, "eagle3", 1, target_layers)
     model.numbers(target_hidden_size=target_width)
     attention = {
-        "attn_q": np.hstack([SAME, SAME]) * 0.7,
-        "attn_k": np.hstack([SAME, SAME]) * 0.7,
+        "attn_q": np.hstack([SAME, SAME]) * 1.5,
+        "attn_k": np.hstack([SAME, SAME]) * 1.5,
         "attn_v": np.hstack([NOTHING, rolled() - SAME]),
         "attn_output": SAME,
     }
@@ -139,7 +141,9 @@ class Pair(NamedTuple):
     """A part of the name of each tensor through which the drafter learns anything."""
 
     def speculation(self, draft_tokens=3):
-        return Draft(self.drafter, draft_tokens) if self.drafter else MTP(draft_tokens)
+        if self.drafter:
+            return Draft(self.drafter, draft_tokens)
+        return "auto" if draft_tokens == "auto" else MTP(draft_tokens)
 
     def without_inputs(self, folder):
         path = Path(shutil.copy(self.drafter or self.model, folder / "without-inputs.gguf"))
@@ -152,12 +156,18 @@ class Pair(NamedTuple):
 _WRITERS = {
     "small model": (tiny.write_dense, tiny.write_sliding_window, "model", "token_embd"),
     "recurrent small model": (tiny.write_dense, tiny.write_hybrid, "model", "token_embd"),
-    "small model for a hybrid": (tiny.write_hybrid, tiny.write_dense, "model", "token_embd"),
+    "hybrid's small model": (tiny.write_hybrid, tiny.write_dense, "model", "token_embd"),
     "one head": (tiny.write_hybrid, None, "mtp", "eh_proj"),
+    "sidecar": (
+        partial(tiny.write_hybrid, head=False),
+        partial(tiny.write_hybrid, trunk=False),
+        "mtp",
+        "eh_proj",
+    ),
     "several heads": (write_several_heads, None, "mtp", "eh_proj"),
     "assistant": (write_gemma4, write_assistant, "mtp", "pre_projection"),
     "eagle3": (tiny.write_dense, write_eagle3, "eagle3", "fc"),
-    "eagle3 for a hybrid": (tiny.write_hybrid, lambda path: write_eagle3(path, (0, 2, 4)), "eagle3", "fc"),
+    "hybrid's eagle3": (tiny.write_hybrid, partial(write_eagle3, target_layers=(0, 2, 4)), "eagle3", "fc"),
     "dflash": (tiny.write_dense, write_dflash, "dflash", "fc"),
 }
 NAMES = list(_WRITERS)
@@ -167,3 +177,15 @@ def write_pair(name, folder):
     write_model, write_drafter, kind, inputs = _WRITERS[name]
     drafter = write_drafter and write_drafter(folder / "drafter.gguf")
     return Pair(write_model(folder / "model.gguf"), drafter, kind, inputs)
+
+
+async def replies(path, count, options, **model_options):
+    """Prompts of very different lengths, so that some draft while others are still being read."""
+    async with open_tiny(path, slots=8, **model_options) as model:
+        results = await gather(
+            *(model.generate(words(5 + 60 * seed, seed), **options) for seed in range(count))
+        )
+        stats = model.stats()
+    assert stats.drafted_tokens == sum(reply.usage.drafted_tokens for reply in results)
+    assert stats.accepted_tokens == sum(reply.usage.accepted_tokens for reply in results)
+    return results, stats.accepted_tokens / max(stats.drafted_tokens, 1)

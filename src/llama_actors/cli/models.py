@@ -16,6 +16,7 @@ from llama_actors import LoadError, blocking
 from llama_actors.chat.prompts import CHATML, Prompts, own_template
 from llama_actors.cli import options
 from llama_actors.cli.terminal import progress_bars, write, write_table
+from llama_actors.hosting.files import find_head, parts_of
 from llama_actors.llama.hardware import (
     GPU_ADVICE,
     all_devices,
@@ -29,7 +30,7 @@ from llama_actors.llama.rpc import dotted, protocol_version
 from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.llama.weights import load_vocabulary, why_it_cannot_generate
 from llama_actors.sessions.store.address import parse_address
-from llama_actors.sources import cache_root, resolve, resolve_head, resolve_projector
+from llama_actors.sources import cache_root, resolve, resolve_projector
 from llama_actors.sources.cache import stale_conversions
 from llama_actors.sources.files import part_names
 from llama_actors.sources.projectors import NotAModel
@@ -44,9 +45,10 @@ def pull(
 ) -> None:
     """Download and convert a model now, with any head for drafting, and print the path of its GGUF file."""
     try:
-        write(f"{_fetch(model, quantization)}\n")
+        file = _fetch(model, quantization)
+        write(f"{file}\n")
         with progress_bars() as report:
-            resolve_head(model, quantization=quantization, report=report)
+            find_head(model, quantization, parts_of(file), report)
     except NotAModel:
         projector = True  # Any file of a repository can be pulled by its name.
     if projector:

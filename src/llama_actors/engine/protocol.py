@@ -34,9 +34,9 @@ class WeightsSettings(Struct, frozen=True, kw_only=True):
     restarted: bool = False
     """Whether these weights have been loaded before. If so, an absent RPC server is waited for."""
     drafting: Literal["off", "auto", "mtp", "draft"] = "off"
-    """With weights. Under "auto", a drafter that cannot be used is only logged."""
+    """Which drafter to load. Under "auto", one that cannot be used is only logged."""
     drafter_parts: tuple[bytes, ...] = ()
-    """None for a head in the model's own file."""
+    """Empty for a head in the model's own file."""
     cache_dir: bytes | None = None
     cache_dir_is_default: bool = False
     """If so, a folder that cannot be used only turns the disk cache off."""
@@ -118,8 +118,8 @@ class Limits(Struct, frozen=True):
     cpu_moe: int = 0
 
     @property
-    def backend_drafts(self) -> bool:
-        """Whether the drafter has weights, and so state that follows each sequence."""
+    def drafter_has_weights(self) -> bool:
+        """If so, the backend drafts, and keeps state that follows each sequence."""
         return self.drafter not in (None, "prompt_lookup")
 
     @property

@@ -285,7 +285,7 @@ class Scheduler:
     def commit(self, step: Step, outputs: list[Output]) -> None:
         """Put every sequence in order. Only after this may an ending be reported, or a slot reused."""
         dropped = [part.dropped for part in step.parts]
-        if any(dropped) or (self._limits.backend_drafts and not step.tile):
+        if any(dropped) or (self._limits.drafter_has_weights and not step.tile):
             self._backend.commit(dropped)
         for part in step.parts:
             self._cache.extend(part.job, part.rows - part.dropped)

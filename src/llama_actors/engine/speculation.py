@@ -34,9 +34,8 @@ def _continuation(tokens: Tokens, count: int) -> list[int]:
                 break
             if at % width == 0:
                 # A match close to the end means a loop, so what follows it repeats.
-                following = list(
-                    takewhile((0).__le__, tokens[at // width + length :][:count])
-                )  # Not an image.
+                after = tokens[at // width + length :][:count]
+                following = list(takewhile(lambda token: token >= 0, after))  # An image's are negative.
                 return (following * count)[:count]
     return []
 
@@ -46,7 +45,7 @@ class Speculator:
 
     def __init__(self, backend: Backend, *, adaptive: bool) -> None:
         self._backend = backend
-        self._has_weights = backend.limits.backend_drafts
+        self._has_weights = backend.limits.drafter_has_weights
         self._prior_acceptance = 0.7 if self._has_weights else 0.3
         self._probe_interval = 8 if self._has_weights else 1
         """Every this many steps, a stream that is not drafting makes a guess anyway, only to be scored."""
@@ -63,17 +62,15 @@ class Speculator:
         probe = self._adaptive and self._steps % self._probe_interval == 0
         lengths = {}
         for job in streams:
-            if job.tiles and self._has_weights:
-                continue  # A drafter has no tokens to read for an image, so it stops following there.
             lengths[job] = min(self._best_length(job, len(streams)), job.allowance - 1, spare_rows)
             spare_rows -= lengths[job]
         wanted = [(job, length or 1) for job, length in lengths.items() if length or probe]
-        if wanted and self._has_weights:
-            guesses = self._backend.draft([(job.slot_index, job.tokens[-1], count) for job, count in wanted])
-        else:
-            guesses = [_continuation(job.tokens, count) for job, count in wanted]
-        for (job, _), guess in zip(wanted, guesses, strict=True):
-            job.guess = guess
+        # A drafter has no tokens to read for an image, so it stops following there, and lookup takes over.
+        followed = {job: count for job, count in wanted if self._has_weights and not job.tiles}
+        requests = [(job.slot_index, job.tokens[-1], count) for job, count in followed.items()]
+        guesses = dict(zip(followed, self._backend.draft(requests) if requests else [], strict=True))
+        for job, count in wanted:
+            job.guess = guesses[job] if job in guesses else _continuation(job.tokens, count)
         return {job: job.guess[: lengths[job]] for job, _ in wanted}
 
     def score(self, job: Job, sampled: list[int]) -> None:

@@ -14,11 +14,12 @@ from llama_actors.actors.tasks import in_thread, open_bare_task_group, stop_if_a
 from llama_actors.engine.protocol import ProjectorFile, WeightsSettings
 from llama_actors.errors import LoadError
 from llama_actors.hosting.options import Hosting
-from llama_actors.llama.drafters import has_mtp_head
+from llama_actors.llama.drafters import has_mtp_head, is_only_a_head
 from llama_actors.llama.projector import check_projector
 from llama_actors.llama.tokenizer import Tokenizer
 from llama_actors.llama.weights import (
     Vocabulary,
+    header_values,
     identity,
     load_vocabulary,
     pin_files,
@@ -31,7 +32,7 @@ from llama_actors.sources import check_gguf, resolve, resolve_head, resolve_proj
 from llama_actors.sources.files import part_names
 from llama_actors.validation import StrPath, absolute
 
-log = Logger(__name__)
+log = Logger("llama_actors.model")
 
 PROGRESS_SECONDS = 0.05
 Result = TypeVar("Result")
@@ -46,23 +47,38 @@ class Origin:
     draft_source: str | Path | None = None
 
     def find(self, weights: WeightsSettings) -> WeightsSettings:
-        """With the application's own paths if they exist here. If not, with this machine's copies."""
+        """With the application's own paths if they exist here. If not, with copies that it may download."""
         if not all(map(os.path.exists, weights.parts)):
-            weights = replace(weights, parts=_parts_of(resolve(self.source, quantization=self.quantization)))
-        if not all(map(os.path.exists, weights.drafter_parts)) and (drafter := self.drafter(weights)):
-            weights = replace(weights, drafter_parts=_parts_of(drafter))
+            weights = replace(weights, parts=parts_of(resolve(self.source, quantization=self.quantization)))
+        return weights if all(map(os.path.exists, weights.drafter_parts)) else self.with_drafter(weights)
+
+    def with_drafter(
+        self, weights: WeightsSettings, report: Report = lambda progress: None
+    ) -> WeightsSettings:
+        """With a `Draft`'s files, or under "auto" with those of any head. It may download them."""
+        if weights.drafting == "auto":
+            head = find_head(self.source, self.quantization, weights.parts, report)
+            return replace(weights, drafter_parts=parts_of(head) if head else ())
+        if self.draft_source is not None and tensor_sizes(weights.parts):  # A script has no tensors.
+            return replace(weights, drafter_parts=parts_of(resolve(self.draft_source, report=report)))
         return weights
 
-    def drafter(self, weights: WeightsSettings, report: Report = lambda progress: None) -> Path | None:
-        """That of a `Draft`, or under "auto" a head beside a model that has none of its own."""
-        if self.draft_source is not None:
-            return resolve(self.draft_source, report=report)
-        if weights.drafting == "auto" and not has_mtp_head(tensor_sizes(weights.parts)):
-            try:
-                return resolve_head(self.source, quantization=self.quantization, report=report)
-            except LoadError as error:
-                log.info("drafter not used", reason=str(error))
-        return None
+
+def find_head(
+    source: StrPath, quantization: str | None, parts: tuple[bytes, ...], report: Report
+) -> Path | None:
+    """The head beside a model that has none of its own. One that cannot be had is only logged."""
+    try:
+        if has_mtp_head(tensor_sizes(parts)):
+            return None
+        if head := resolve_head(source, quantization=quantization, report=report):
+            architecture = header_values(absolute(head)).get("general.architecture", "")
+            if is_only_a_head(architecture, tensor_sizes(parts_of(head))):
+                return head
+            raise LoadError(f"{head} is a whole model, and not only a head")
+    except LoadError as error:
+        log.info("drafter not used", reason=str(error))
+    return None
 
 
 @dataclass(frozen=True)
@@ -137,15 +153,13 @@ async def _reporting(work: Callable[[Report], Result], on_progress: Callable[[Pr
 
 
 def _read(hosting: Hosting, report: Report) -> ModelFiles:
-    parts = _parts_of(resolve(hosting.source, quantization=hosting.quantization, report=report))
+    parts = parts_of(resolve(hosting.source, quantization=hosting.quantization, report=report))
     draft_source = None if hosting.draft_source is None else _portable(hosting.draft_source)
     origin = Origin(_portable(hosting.source), hosting.quantization, draft_source)
     weights = replace(hosting.weights, parts=parts)
     for part in weights.drafter_parts:
         check_gguf(os.fsdecode(part))
-    if drafter := origin.drafter(weights, report):
-        weights = replace(weights, drafter_parts=_parts_of(drafter))
-    weights = pin_files(weights)
+    weights = pin_files(origin.with_drafter(weights, report))
     vocabulary = load_vocabulary(parts[0])
     return ModelFiles(weights, vocabulary.metadata(), Tokenizer(vocabulary), vocabulary, origin)
 
@@ -156,5 +170,5 @@ def _portable(source: StrPath) -> str | Path:
     return local if local.exists() else os.fspath(source)
 
 
-def _parts_of(first: Path) -> tuple[bytes, ...]:
+def parts_of(first: Path) -> tuple[bytes, ...]:
     return tuple(absolute(first.with_name(name)) for name in part_names(first.name))

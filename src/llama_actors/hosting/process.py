@@ -21,6 +21,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 import msgspec
 
+from llama_actors.encoding import as_builtin
 from llama_actors.engine.protocol import HostSpec
 from llama_actors.engine.threads import start_thread
 from llama_actors.hosting.link import EXIT_SECONDS, EXIT_SILENCE_SECONDS, TICKS, HostLost, Link, stop_host
@@ -158,7 +159,7 @@ class FrameWriter:
         self._backlog: list[bytes] | None = None
 
     def send(self, message: object) -> None:
-        payload = msgspec.msgpack.encode(message)
+        payload = msgspec.msgpack.encode(message, enc_hook=as_builtin)
         frame = _LENGTH.pack(len(payload)) + payload
         with self._lock, suppress(OSError):
             if self._backlog is not None:

@@ -18,6 +18,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from llama_actors.actors.tasks import in_thread
+from llama_actors.encoding import as_builtin
 from llama_actors.engine.protocol import HostSpec, Report
 from llama_actors.engine.threads import failure_and_traceback, start_thread
 from llama_actors.hosting.files import Origin
@@ -127,7 +128,7 @@ class RayLink(Link):
             last = False
             while not last:
                 commands, last = take_all(self._outbox)
-                self._call(actor.handle, msgpack.encode(commands))
+                self._call(actor.handle, msgpack.encode(commands, enc_hook=as_builtin))
             self._call(actor.stop)
 
     def _call(self, method: Any, *arguments: object, patience_seconds: float = math.inf) -> Any:

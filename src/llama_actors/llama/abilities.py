@@ -1,4 +1,4 @@
-"""Decides what is safe to do with a model's cache, and measures it. Nothing else knows of architectures."""
+"""Decides what is safe to do with a model's cache, and measures it."""
 
 import dataclasses
 import re
@@ -39,14 +39,15 @@ class Findings(NamedTuple):
     abilities: CacheAbilities
     bytes_per_token: int
     recurrent_bytes: int
-    window_bytes: int
+    fixed_bytes: int
+    """Whatever else each slot takes: a sliding window, or a drafter's recurrent state."""
     skips_idle_cells: bool
     """Whether attention reads only the cells of the sequences in a step."""
     drafter: DrafterKind = "prompt_lookup"
 
     def footprint(self, drafts: int) -> Footprint:
         """A recurrent model keeps a state for each draft."""
-        return Footprint(self.bytes_per_token, self.recurrent_bytes * (1 + drafts) + self.window_bytes)
+        return Footprint(self.bytes_per_token, self.recurrent_bytes * (1 + drafts) + self.fixed_bytes)
 
 
 def probe(model: _native.Model, parameters: _native.ContextParameters) -> Findings:
@@ -122,13 +123,15 @@ def probe_drafter(
     context.draft([(0, 0, context.max_drafts)])
 
     (state, checkpoint), (longer_state, longer_checkpoint) = sizes
-    window_growth, is_recurrent = longer_checkpoint - checkpoint, model.recurrent or drafter.model.recurrent
-    parameters.rewinds &= not (window_growth or is_recurrent or drafter.model.sliding_window)
+    window_growth = longer_checkpoint - checkpoint
+    parameters.rewinds &= not (window_growth or drafter.model.recurrent or drafter.model.sliding_window)
+    fixed_bytes = window_growth * max(model.sliding_window, drafter.model.sliding_window)
+    if drafter.model.recurrent:
+        fixed_bytes += max(checkpoint - alone.recurrent_bytes, 0)
     assert context.drafter
     return alone._replace(
         abilities=dataclasses.replace(alone.abilities, rewinds=parameters.rewinds),
         bytes_per_token=longer_state - state - window_growth,
-        recurrent_bytes=checkpoint if is_recurrent else 0,
-        window_bytes=window_growth * max(model.sliding_window, drafter.model.sliding_window),
+        fixed_bytes=fixed_bytes,
         drafter=context.drafter,
     )

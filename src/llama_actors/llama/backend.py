@@ -29,7 +29,6 @@ from llama_actors.engine.protocol import (
 from llama_actors.errors import LoadError
 from llama_actors.llama import hardware
 from llama_actors.llama.abilities import Findings, probe, probe_drafter
-from llama_actors.llama.drafters import Drafter
 from llama_actors.llama.fitting import LEAST_CACHE_TOKENS
 from llama_actors.llama.hardware import choose_gpus, room_for_cache
 from llama_actors.llama.projector import LazyProjector, PictureEncoder
@@ -166,10 +165,24 @@ class LlamaWeights:
     def open(self, settings: ContextSettings) -> LlamaContext:
         with self.exclusively(_least_parameters(settings)) as loaded:
             check_files(settings)
-            context = self._open(loaded, settings)
+            context = self._open_with_any_drafter(loaded, settings)
             check_files(settings)  # The adapters were read just now.
             self._projector = self._projector or _projector_for(loaded, context.limits, self._monitor)
             return context
+
+    def _open_with_any_drafter(self, loaded: Loaded, settings: ContextSettings) -> LlamaContext:
+        """Under "auto", a drafter is never why a model fails to open."""
+        try:
+            return self._open(loaded, settings)
+        except (_native.NativeError, ValueError, LoadError) as error:
+            if self.settings.drafting != "auto" or not loaded.drafter:
+                raise
+            reason = str(error)
+        context = self._open(alone := loaded._replace(drafter=None), settings)
+        self._log.append(Logged("info", "drafter not used", {"reason": reason}))
+        if not self._projector:  # This is the first context, so no other drafts with it.
+            self._loaded = alone
+        return context
 
     def _open(self, loaded: Loaded, settings: ContextSettings) -> LlamaContext:
         model, placement = loaded.model, loaded.placement
@@ -192,7 +205,7 @@ class LlamaWeights:
             replace(self.settings, gpu_layers=placement.gpu_layers, tensor_split=placement.tensor_split),
             choose_gpus(self.settings, _native.devices()),
             layers=model.layers,
-            weights_bytes=loaded.offloadable_bytes,
+            weights_bytes=loaded.weights_bytes - loaded.cpu_expert_bytes,
             memory_bytes=memory_bytes,
             working_bytes=loaded.needs.compute_bytes,
         )
@@ -235,20 +248,15 @@ class LlamaWeights:
         self, loaded: Loaded, parameters: _native.ContextParameters, alone: Findings
     ) -> tuple[_native.Model | None, Findings]:
         """A context with these parameters has just worked alone, so a failure is the drafter's."""
-        problem: Exception | None
-        if isinstance(loaded.drafter, Drafter):
-            try:
-                return loaded.drafter.model, probe_drafter(loaded.model, loaded.drafter, parameters, alone)
-            except (_native.NativeError, ValueError) as error:
-                problem = error
-        else:
-            problem = loaded.drafter
-        if problem and self.settings.drafting != "auto":
-            wanted = "this model's own head" if self.settings.drafting == "mtp" else "a drafter made for it"
-            raise ValueError(f"{problem}; give {wanted}, or set speculation='off'")
-        if problem:
-            self._log.append(Logged("info", "drafter not used", {"reason": str(problem)}))
-        return None, alone
+        if loaded.drafter is None:
+            return None, alone
+        if isinstance(loaded.drafter, LoadError):
+            raise LoadError(str(loaded.drafter))
+        try:
+            return loaded.drafter.model, probe_drafter(loaded.model, loaded.drafter, parameters, alone)
+        except (_native.NativeError, ValueError) as error:
+            wanted = "a drafter made for it" if self.settings.drafting == "draft" else "this model's own head"
+            raise ValueError(f"{error}; give {wanted}, or set speculation='off'") from None
 
     def _fingerprint(
         self,
@@ -259,23 +267,25 @@ class LlamaWeights:
         abilities: CacheAbilities,
     ) -> str:
         """The native fingerprint covers the state's layout and version. This adds what decides its values."""
-        facts = (
+        facts: list[object] = [
             context.fingerprint,
             [identity(path) for path in self.settings.files],
             [(identity(path), scale) for path, scale in settings.adapters],
             (settings.rope_scaling, settings.rope_factor, settings.rope_base, settings.rope_original_context),
-            *[sizes.cache_size] * loaded.has_long_rope,
-            *[sizes.slots + sizes.idle_slots]
-            * (not abilities.shares),  # A memory with a stream for each slot saves their number.
-        )
+        ]
+        if loaded.has_long_rope:
+            facts.append(sizes.cache_size)
+        if not abilities.shares:  # A memory with a stream for each slot saves their number.
+            facts.append(sizes.slots + sizes.idle_slots)
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def _projector_for(loaded: Loaded, limits: Limits, monitor: _native.LoadMonitor) -> LazyProjector:
+    model, own = loaded.model, limits.kernels != "upstream"
+
     def load(path: bytes, device: str) -> _native.Projector:
-        own = limits.kernels != "upstream"
         return _native.Projector(
-            loaded.model, path, device=device, threads=limits.threads, own_kernels=own, monitor=monitor
+            model, path, device=device, threads=limits.threads, own_kernels=own, monitor=monitor
         )
 
     local = (gpu.name for gpu in loaded.gpus if limits.gpu_layers and gpu.kind != "remote")

@@ -9,7 +9,7 @@ ASSISTANT = "gemma4-assistant"
 HEAD_ARCHITECTURES = (ASSISTANT, "eagle3", "dflash")
 """Each reads another model's memory or layers, and is of no use alone."""
 
-SHOW_LAYERS = frozenset(
+EXPOSING_LAYERS = frozenset(
     """
     bailingmoe3 clover_moe deepseek4 deepseek41 flint gemma4 gpt-oss granite granite_swa granitehybrid
     granitemoe hunyuan-dense hunyuan_vl k2-horizon lfm2 lfm2moe lfm3 llama maion-coder mimo2 minicpm
@@ -18,7 +18,8 @@ SHOW_LAYERS = frozenset(
     """.split()  # noqa: SIM905 (a list would have a line for each)
 )
 """The architectures whose graphs give out the inputs of their layers."""
-_SHOW_LAST_OUTPUT = {"deepseek4", "mimo2", "minimax-m3", "mistral-large4", "nemotron_h", "nemotron_h_moe"}
+_EXPOSING_OUTPUT = {"deepseek4", "mimo2", "minimax-m3", "mistral-large4", "nemotron_h", "nemotron_h_moe"}
+"""Those that also give out the last layer's output, as if it were the input of one more."""
 
 
 class Drafter(NamedTuple):
@@ -42,26 +43,32 @@ def lacks_trunk(tensors: Collection[str]) -> bool:
     return has_mtp_head(tensors) and not any(name.startswith("blk.0.") for name in tensors)
 
 
+def is_only_a_head(architecture: str, tensors: Collection[str]) -> bool:
+    return architecture in HEAD_ARCHITECTURES or lacks_trunk(tensors)
+
+
 def check_pair(model: _native.Model, drafter: Drafter) -> None:
     """Raise `ValueError` for what the files' metadata shows. The native context checks the rest."""
-    ours, theirs = _facts(model), _facts(drafter.model)
-    kind, architecture = theirs["general.architecture"], ours["general.architecture"]
+    target, head = _facts(model), _facts(drafter.model)
+    kind, architecture = drafter.architecture, target["general.architecture"]
     if kind == ASSISTANT:
-        heads = ("attention.key_length", "attention.key_length_swa")
-        if architecture != "gemma4" or any(ours.get(key) != theirs.get(key) for key in heads):
+        keys = ("attention.key_length", "attention.key_length_swa")
+        if architecture != "gemma4" or any(target.get(key) != head.get(key) for key in keys):
             raise ValueError("the drafter is the assistant of a Gemma 4 model, and not of this one")
-    elif layers := drafter.model.target_layers:
-        if architecture not in SHOW_LAYERS:
+    elif kind in HEAD_ARCHITECTURES:
+        if architecture not in EXPOSING_LAYERS:
             raise ValueError(f"llama.cpp does not let a drafter read the layers of a {architecture} model")
-        widths = {theirs.get("target_hidden_size", theirs["embedding_length"])}
+        widths = {head.get("target_hidden_size", head["embedding_length"])}
         if not {"token_embd.weight", "output.weight"} <= set(drafter.tensors):  # It borrows the model's.
-            widths.add(theirs["embedding_length"])
-        if other := widths - {ours["embedding_length"]}:
+            widths.add(head["embedding_length"])
+        if other := widths - {target["embedding_length"]}:
             raise ValueError(
                 f"the drafter is for a model that is {other.pop()} wide, and this one is "
-                f"{ours['embedding_length']} wide"
+                f"{target['embedding_length']} wide"
             )
-        if max(layers) >= model.layers + (kind == "eagle3" or architecture in _SHOW_LAST_OUTPUT):
+        if not (layers := drafter.model.target_layers):
+            raise ValueError("the drafter does not say which layers it reads")
+        if max(layers) >= model.layers + (kind == "eagle3" or architecture in _EXPOSING_OUTPUT):
             raise ValueError(f"the drafter reads layer {max(layers)}, and the model has {model.layers}")
 
 

@@ -56,6 +56,11 @@ class Placement(NamedTuple):
     def cpu_tensors(self) -> str:
         return rf"blk\.({'|'.join(map(str, range(self.cpu_moe)))})\.{_EXPERTS}" if self.cpu_moe else ""
 
+    def split_for_output(self, gpus: Sequence[Device]) -> tuple[float, ...]:
+        """A split that gives everything to the GPU that has the output."""
+        last = max((at for at, share in enumerate(shares_of(self.tensor_split, gpus)) if share), default=0)
+        return tuple(float(at == last) for at in range(len(gpus)))
+
     def loads(self, layers: Sequence[Layer]) -> list[int]:
         """The bytes of each layer that goes to a GPU."""
         sizes = [layer.bytes - layer.expert_bytes * (at < self.cpu_moe) for at, layer in enumerate(layers)]

@@ -106,7 +106,7 @@ MOST_SLOTS = 256
 _USUAL_SLOTS = 8
 _ALL_SLOTS_FACTOR = 4
 _USUAL_CACHE_TOKENS = 16384
-_LEAST_CACHE_TOKENS = 2048
+_SMALLEST_DEFAULT_CACHE = 2048
 
 
 class Footprint(NamedTuple):
@@ -132,7 +132,7 @@ def choose_sizes(
         idle_slots = max(all_slots - slots, 0)
     idle_slots = min(idle_slots, most_slots - slots)
     affordable = memory_bytes // 8 // max(footprint.bytes_per_token, 1)
-    usual = _clamp(affordable // 256 * 256, _LEAST_CACHE_TOKENS, _USUAL_CACHE_TOKENS)
+    usual = _clamp(affordable // 256 * 256, _SMALLEST_DEFAULT_CACHE, _USUAL_CACHE_TOKENS)
     longest = int(trained_context * (settings.rope_factor or 1)) or usual
     context_size = settings.context_size or min(longest, settings.cache_size or usual)
     cache_size = settings.cache_size or max(context_size, min(slots * context_size, usual))

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -13,7 +13,14 @@ from msgspec.structs import replace
 from llama_actors import _native
 from llama_actors.engine.protocol import ContextSettings, Signature, WeightsSettings
 from llama_actors.errors import LoadError
-from llama_actors.llama.drafters import HEAD_ARCHITECTURES, Drafter, has_mtp_head, lacks_trunk
+from llama_actors.llama.drafters import (
+    HEAD_ARCHITECTURES,
+    Drafter,
+    check_pair,
+    has_mtp_head,
+    is_only_a_head,
+    lacks_trunk,
+)
 from llama_actors.llama.fitting import Layer, Needs, Placement, layers_of, place
 from llama_actors.llama.hardware import choose_gpus
 from llama_actors.llama.rpc import add_servers, leaving_if_stalled
@@ -33,15 +40,18 @@ _LOADING_ADVICE = {
 class Loaded(NamedTuple):
     model: _native.Model
     drafter: Drafter | LoadError | None
-    """An error is why one that "auto" found did not load."""
+    """An error is why its file did not load."""
     placement: Placement
-    weights_bytes: int
-    offloadable_bytes: int
-    """The same, without the experts that stay on the CPU."""
+    cpu_expert_bytes: int
     needs: Needs
     gpus: Sequence[_native.Device]
     has_long_rope: bool
     """If so, llama.cpp chooses between two position encodings by the size of the cache."""
+
+    @property
+    def weights_bytes(self) -> int:
+        models = {self.model, self.drafter.model} if isinstance(self.drafter, Drafter) else {self.model}
+        return sum(model.size_bytes for model in models)
 
     def describe(self) -> dict[str, str | int]:
         return {
@@ -70,47 +80,42 @@ def load_weights(
     with leaving_if_stalled(settings, monitor):
         gpus = choose_gpus(settings, _native.devices())
     needs = _needs(path, context) if gpus and context else Needs()
-    layers = layers_of(sizes)
-    # A drafter goes to the GPUs with the output, which is the first layer to go.
-    drafter_bytes = sum(map(os.path.getsize, settings.drafter_parts))
-    layers[-1] = Layer(layers[-1].bytes + drafter_bytes)
+    # A sidecar is the model's last layers. Any other drafter goes with the output, the first layer to go.
+    drafter_sizes = tensor_sizes(settings.drafter_parts) if settings.drafter_parts else {}
+    is_sidecar = _is_sidecar(settings, drafter_sizes)
+    layers = layers_of(drafter_sizes | sizes if is_sidecar else sizes)
+    if drafter_sizes and not is_sidecar:
+        context_bytes = _drafter_context_bytes(settings, context) if gpus and context else 0
+        layers[-1] = Layer(layers[-1].bytes + sum(drafter_sizes.values()) + context_bytes)
     placement = place(settings, layers, gpus, needs)
 
     def load(file: bytes, **options: Any) -> _native.Model:
+        placed: dict[str, Any] = {
+            "devices": [gpu.name for gpu in gpus],
+            "gpu_layers": -1 if placement.gpu_layers == len(layers) else placement.gpu_layers,
+            "split_mode": settings.split_mode,
+            "tensor_split": placement.tensor_split,
+            "cpu_tensors": placement.cpu_tensors,
+        }
         with _reading(file), leaving_if_stalled(settings, monitor):
-            devices = [gpu.name for gpu in gpus]
-            return _native.Model(
-                file, devices=devices, split_mode=settings.split_mode, monitor=monitor, **options
-            )
+            return _native.Model(file, monitor=monitor, **placed | options)
 
     has_own_head = settings.drafting != "off" and not settings.drafter_parts and has_mtp_head(sizes)
-    model = load(
-        path,
-        load_mtp=has_own_head,
-        gpu_layers=-1 if placement.gpu_layers == len(layers) else placement.gpu_layers,
-        tensor_split=placement.tensor_split,
-        cpu_tensors=placement.cpu_tensors,
-    )
+    model = load(path, load_mtp=has_own_head)
     drafter: Drafter | LoadError | None = Drafter(model, sizes, is_head=True) if has_own_head else None
     if settings.drafter_parts:
-        gpu_layers, split = -1 if placement.gpu_layers else 0, placement.tensor_split
+        beside_output: dict[str, Any] = {
+            "gpu_layers": -1 if placement.gpu_layers else 0,
+            "tensor_split": placement.split_for_output(gpus),
+            "cpu_tensors": "",
+        }
         try:
-            drafter = _load_drafter(settings, partial(load, gpu_layers=gpu_layers, tensor_split=split))
+            drafter = _load_drafter(settings, load if is_sidecar else partial(load, **beside_output))
         except LoadError as error:
-            if settings.drafting != "auto":
-                raise
             drafter = error
-    on_cpu_bytes = sum(layer.expert_bytes for layer in layers[: placement.cpu_moe])
-    return Loaded(
-        model,
-        drafter,
-        placement,
-        model.size_bytes + drafter_bytes,
-        model.size_bytes + drafter_bytes - on_cpu_bytes,
-        needs,
-        gpus,
-        "rope_factors_long.weight" in sizes,
-    )
+    cpu_expert_bytes = sum(layer.expert_bytes for layer in layers[: placement.cpu_moe])
+    has_long_rope = "rope_factors_long.weight" in sizes
+    return Loaded(model, drafter, placement, cpu_expert_bytes, needs, gpus, has_long_rope)
 
 
 def load_vocabulary(path: bytes) -> Vocabulary:
@@ -159,6 +164,23 @@ def _needs(path: bytes, parameters: _native.ContextParameters) -> Needs:
         return Needs()
 
 
+def _drafter_context_bytes(settings: WeightsSettings, parameters: _native.ContextParameters) -> int:
+    """By a dry run too. The drafter's context is made second, and logs after the model's."""
+    try:
+        model = _native.Model(settings.parts[0], dry_run=True)
+        check_pair(model, drafter := _load_drafter(settings, partial(_native.Model, dry_run=True)))
+        alone = _native.Context(model, parameters).opening_log
+        paired = _native.Context(model, parameters, drafter.model).opening_log
+    except (_native.NativeError, ValueError, LoadError):
+        return 0
+    return sum(Needs.from_log(paired[len(alone) :]))
+
+
+def _is_sidecar(settings: WeightsSettings, tensors: Collection[str]) -> bool:
+    has_head_layers = has_mtp_head([name for name in tensors if name.startswith("blk.")])
+    return has_head_layers and (settings.drafting == "mtp" or lacks_trunk(tensors))
+
+
 def _check_mtp(settings: WeightsSettings) -> None:
     parts = settings.drafter_parts or settings.parts
     if has_mtp_head(tensor_sizes(parts)):
@@ -179,9 +201,7 @@ def _load_drafter(settings: WeightsSettings, load: Callable[..., _native.Model])
     path, tensors = settings.drafter_parts[0], tensor_sizes(settings.drafter_parts)
     vocabulary = load_vocabulary(path)
     architecture = vocabulary.metadata()["general.architecture"]
-    is_head = settings.drafting == "mtp" or architecture in HEAD_ARCHITECTURES or lacks_trunk(tensors)
-    if not is_head and settings.drafting == "auto":
-        raise LoadError(f"{os.fsdecode(path)} is a whole model, and not only a head")
+    is_head = settings.drafting == "mtp" or is_only_a_head(architecture, tensors)
     if not is_head and (problem := why_it_cannot_generate(vocabulary)):
         raise LoadError(f"the drafter {os.fsdecode(path)} {problem}")
     return Drafter(load(path, load_mtp=is_head and has_mtp_head(tensors)), tensors, is_head)

@@ -79,7 +79,7 @@ async def _list(name: str, spec: AnySpec, budget: float) -> _Listing:
         raise TypeError(f"{name!r} must be a ModelSpec or an EmbedderSpec, not {type(spec).__name__}")
     actor = _actor_of(spec)
     files = await find_files(actor.hosting, actor.hosting.progress or (lambda progress: None))
-    size = sum(map(os.path.getsize, files.weights.parts)) * actor.hosting.replicas
+    size = sum(map(os.path.getsize, files.weights.files)) * actor.hosting.replicas
     if size > budget:
         raise LoadError(f"the weights of {name} take {size:,} bytes, and the budget for all is {budget:,}")
     return _Listing(checked_text("a model's name", name), spec, actor.kind(files), size)

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mappin
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Unpack
+from typing import Annotated, Any, Unpack
 
 from anyio.abc import TaskGroup
 from msgspec import Meta
@@ -12,7 +12,7 @@ from msgspec import Meta
 from llama_actors.actors import ChildStatus
 from llama_actors.actors.tasks import in_thread
 from llama_actors.chat.prompts import Prompt, Shaping
-from llama_actors.engine.protocol import CacheAbilities
+from llama_actors.engine.protocol import CacheAbilities, DrafterKind
 from llama_actors.feeds import OnError, check_many, checked_on_error
 from llama_actors.generation.answer import MakePrompt, Responder
 from llama_actors.generation.observing import Operation
@@ -50,7 +50,7 @@ class ModelInfo:
     idle_slots: int = 0
     kernels: str = "upstream"
     """The instruction set of our CPU kernels, if any is in use: "avx512", "avx2" or "neon"."""
-    drafter: Literal["mtp", "model", "eagle3", "dflash", "prompt_lookup"] | None
+    drafter: DrafterKind | None
     cache: CacheAbilities = field(default_factory=CacheAbilities)
     gpu_layers: int = 0
     """The output counts as one."""

@@ -23,12 +23,13 @@ from llama_actors.errors import ActorCrashed, ActorStopped, ContextOverflow, Lla
 from llama_actors.generation.journal import Emitted, Record
 from llama_actors.generation.request import Request
 from llama_actors.log import Logger
-from llama_actors.messages import Message, RequestTooLarge
+from llama_actors.messages import Message
 from llama_actors.replies import Part, Reply
 from llama_actors.sessions.store import Store, journals, leases
 from llama_actors.sessions.store.database import Transaction
 from llama_actors.sessions.store.journals import Batch, Found, State, Terms
 from llama_actors.sessions.store.leases import Lease
+from llama_actors.validation import RequestTooLarge
 
 log = Logger("llama_actors.session")
 
@@ -69,7 +70,8 @@ class Failure(Struct, frozen=True):
         if self.overflow:
             return ContextOverflow(*self.overflow[:2], exact=self.overflow[2])
         ours = [kind for kind in LlamaError.__subclasses__() if kind.__module__ == LlamaError.__module__]
-        for kind in (ValueError, TypeError, RequestTooLarge, *ours):
+        kinds: list[type[Exception]] = [ValueError, TypeError, RequestTooLarge, *ours]
+        for kind in kinds:
             if kind.__name__ == self.kind:
                 return kind(self.message)
         return ActorCrashed(f"the turn failed with {self.kind}: {self.message}")

@@ -29,8 +29,9 @@ def choose_head(model: str, names: Collection[str], *, is_published: bool) -> st
         for name in gguf_files(names):
             words = words_of(stem_of(name))
             rest = tuple(word for word in words if word != kind)
-            if words != own and kind in (words[:1] if is_published else words):
-                found += [(len(rest), name)] * (within(rest, own) or (is_published and not rest))
+            is_of_kind = words != own and kind in (words[:1] if is_published else words)
+            if is_of_kind and (within(rest, own) or (is_published and not rest)):
+                found.append((len(rest), name))
         if found:
             return preferred_among([name for length, name in found if length == max(found)[0]])[0]
     return None

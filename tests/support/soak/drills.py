@@ -10,6 +10,7 @@ from pathlib import Path
 import anyio
 
 from llama_actors import MTP
+from tests.speculation import drafters
 from tests.support import tiny
 from tests.support.driving import GREEDY, assert_same, drain, gather, open_tiny, until, until_idle
 from tests.support.gate import gate
@@ -27,11 +28,23 @@ PHASES = {
 
 
 async def cancels(folder: Path, rounds: int, seed: int | str = 0) -> Counter[str]:
-    """Cancel an MTP turn in a chosen phase, take another at once, and compare with an undisturbed model."""
+    """So many rounds with each kind of drafter."""
+    counts = Counter[str]()
+    for name in drafters.NAMES:
+        (folder / name).mkdir()
+        pair = drafters.write_pair(name, folder / name)
+        counts[name] = (await cancel_and_reuse(pair, rounds, seed)).total()
+    return counts
+
+
+async def cancel_and_reuse(pair: drafters.Pair, rounds: int, seed: int | str) -> Counter[str]:
+    """Cancel a turn in a chosen phase, take another at once, and compare with an undisturbed model."""
     rng, counts, expected = random.Random(seed), Counter(), {}
-    path = tiny.write_hybrid(folder / "hybrid.gguf")
     options = GREEDY | {"max_tokens": 10}
-    async with open_tiny(path, speculation=MTP(), slots=2) as model, open_tiny(path) as plain:
+    async with (
+        open_tiny(pair.model, speculation=pair.speculation(), slots=2) as model,
+        open_tiny(pair.model) as plain,
+    ):
         sessions = [
             await model.session(name, system=words(20), dedicated=name == "dedicated")
             for name in ("shared", "dedicated")

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llama_actors import MTP, Embedder, Model, PromptLookup, open_embedder
+from llama_actors import MTP, Draft, Embedder, Model, PromptLookup, open_embedder
 from tests.embeddings.encoders import write_encoder
+from tests.speculation.drafters import write_dflash, write_eagle3
 from tests.support import tiny
 from tests.support.driving import open_tiny
 
@@ -21,8 +22,15 @@ _WRITERS = {
     "hybrid": tiny.write_hybrid,
     "sliding window": tiny.write_sliding_window,
     "encoder": write_encoder,
+    "eagle3": write_eagle3,
+    "dflash": write_dflash,
 }
 _SPECULATIONS = {"off": "off", "auto": "auto", "lookup": PromptLookup(), "MTP": MTP()}
+_DRAFTERS = {
+    "dense": ["eagle3", "dflash", "hybrid"],
+    "hybrid": ["MTP", "MTP", "dense"],
+    "sliding window": ["dense"],
+}
 _ENDLESS = 10**6
 _AMPLE_BYTES = 1 << 26
 
@@ -36,6 +44,7 @@ class Setting:
     loop: str = "asyncio"
     model: str = "hybrid"
     speculation: str = "MTP"
+    """Or the name of the file that drafts."""
     isolation: str = "thread"
     replicas: int = 1
     slots: int = 4
@@ -55,7 +64,7 @@ class Setting:
         return cls(
             loop=rng.choice(LOOPS),
             model=model,
-            speculation=rng.choice(["off", "auto", "lookup", *["MTP"] * 3 * (model == "hybrid")]),
+            speculation=rng.choice(["off", "auto", "lookup", *_DRAFTERS[model]]),
             isolation=rng.choice(["thread", "process"]),
             replicas=rng.choice([1, 1, 2]),
             slots=rng.choice([1, 2, 4, 4, 8]),
@@ -73,7 +82,7 @@ class Setting:
 
     def open_model(self, path: Path, folder: Path, **changes: Any) -> AbstractAsyncContextManager[Model]:
         options = {
-            "speculation": _SPECULATIONS[self.speculation],
+            "speculation": _SPECULATIONS.get(self.speculation) or Draft(path.with_stem(self.speculation), 3),
             "isolation": self.isolation,
             "replicas": self.replicas,
             "slots": self.slots,

@@ -19,6 +19,7 @@ import psycopg
 from llama_actors import MTP, PromptLookup
 from tests.embeddings.encoders import write_encoder
 from tests.images.tiny_vision import KINDS, Seeing
+from tests.speculation.drafters import write_pair
 from tests.support.driving import gather
 from tests.support.postgres import Proxy, Server, random_cuts, running_server
 from tests.support.soak import oracle
@@ -52,6 +53,10 @@ def write_models(folder: Path) -> dict[str, Served]:
         (home := folder / f"seeing-{number}").mkdir()
         speculation = MTP() if "hybrid" in kind else PromptLookup()
         models[kind] = Served(Seeing.write(kind, home).path, speculation, takes_images=True)
+    for name in ("small model", "assistant", "eagle3", "dflash"):
+        (home := folder / name).mkdir()
+        pair = write_pair(name, home)
+        models[name] = Served(pair.model, pair.speculation())
     write_encoder(folder / "encoder.gguf")
     (folder / "models").write_bytes(pickle.dumps(models))
     (folder / "tool runs").touch()
