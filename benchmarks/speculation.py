@@ -30,7 +30,7 @@ PASSAGE = (
 )
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PLAIN = "plain decoding"
-_BEST_FOR_DRAFTS = server_with("-kvu -c 4096 --cache-ram 0 --spec-draft-n-max 7")
+_BEST_FOR_DRAFTS = server_with("-kvu -c 4096 --cache-ram 0")
 _PEOPLE = [
     "Ada, 36, lives in Leeds. Omar is 52 and from Cairo. Mei, of Taipei, is 29. Jon, 41, is in Oslo.",
     "Lena is 23 and lives in Bonn. Raj, 47, is in Pune. Eva, of Brno, is 31. Tom, 60, lives in Cork.",

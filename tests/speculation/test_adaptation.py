@@ -1,6 +1,7 @@
 """Draft lengths, on a scripted backend whose step cost and acceptance the test chooses."""
 
 import random
+from itertools import count
 
 import pytest
 
@@ -39,7 +40,7 @@ def compute_bound(rows, cells):
 
 @pytest.mark.parametrize("drafter", ["prompt_lookup", "mtp"])
 def test_drafts_grow_to_the_limit_when_they_hit_and_are_cheap(drafter):
-    assert drafts_per_step(looping, memory_bound, drafter=drafter) == 8
+    assert drafts_per_step(looping, memory_bound, drafter=drafter) > 7.4
 
 
 def test_drafting_stops_when_the_head_misses():
@@ -52,3 +53,12 @@ def test_lookup_hardly_drafts_on_text_that_does_not_repeat():
 
 def test_drafting_stops_when_a_full_batch_leaves_no_arithmetic_to_spare():
     assert drafts_per_step(looping, compute_bound, streams=8, drafter="mtp", miss_rate=0.25) < 0.2
+
+
+def test_one_slow_plain_step_does_not_make_drafts_seem_free():
+    plain_steps = count()
+
+    def cost(rows, cells):
+        return compute_bound(rows, cells) * (100 if rows == 1 and next(plain_steps) < 2 else 1)
+
+    assert drafts_per_step(looping, cost, drafter="mtp", miss_rate=0.5) < 0.2

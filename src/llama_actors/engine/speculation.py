@@ -15,7 +15,8 @@ _MOST_SEARCHES = 16
 """The search is in bytes, so it may find matches that straddle tokens, and a prompt may be full of them."""
 _STEPS_TO_FORGET = 2000
 """So that one slow step cannot rule a length out for good."""
-_LEAST_GAIN = 1.1
+_PLAIN_INTERVAL = 16
+"""One step in so many has no drafts. If a slow one were never measured again, drafts would seem free."""
 _PRIOR_GUESSES = 3
 """The weight of a drafter's usual acceptance, so that one or two lucky guesses start nothing."""
 _MEMORY = 0.95
@@ -49,7 +50,11 @@ class Speculator:
         self._prior_acceptance = 0.7 if self._has_weights else 0.3
         self._probe_interval = 8 if self._has_weights else 1
         """Every this many steps, a stream that is not drafting makes a guess anyway, only to be scored."""
+        self._least_gain = 1.0 if self._has_weights else 1.1
+        """Lookup needs a margin, since it costs nothing while it does not draft."""
         self._longest = backend.limits.draft_tokens
+        self._lengths = [n for n in range(1, self._longest + 1) if n < 4 or n % 4 == 3 or n == self._longest]
+        """Those worth measuring. With the pending token, the longer ones fill whole tiles of four rows."""
         self._adaptive = adaptive
         self._steps = 0
         self._plain_seconds: dict[int, float] = {}  # A step without drafts, by its number of streams.
@@ -84,7 +89,8 @@ class Speculator:
         streams, drafting = len(drafts), sum(map(bool, drafts))
         plain = self._plain_seconds.get(streams)
         if not drafting:
-            self._plain_seconds[streams] = seconds if plain is None else plain + (seconds - plain) / 4
+            mean = plain + (seconds - plain) / 4 if plain else seconds
+            self._plain_seconds[streams] = min(mean, 1.25 * seconds)  # This forgets a disturbance at once.
         elif plain:
             length = round(sum(drafts) / drafting)
             measured = min(max((seconds / plain - 1) * streams / drafting, 0), 2 * length)
@@ -101,7 +107,7 @@ class Speculator:
         drafts have proved cheap.
         """
         per_row = streams / (streams + 3)
-        for length in range(1, self._longest + 1):
+        for length in self._lengths:
             cost = self._costs.get((streams, length), length * per_row)
             per_row = min(per_row, cost / length)
             yield length, cost
@@ -109,12 +115,12 @@ class Speculator:
     def _best_length(self, job: Job, streams: int) -> int:
         if not self._adaptive:
             return self._longest
-        if streams not in self._plain_seconds:
+        if streams not in self._plain_seconds or self._steps % _PLAIN_INTERVAL == 2:
             return 0
         acceptance = (job.hits + _PRIOR_GUESSES * self._prior_acceptance) / (job.guesses + _PRIOR_GUESSES)
-        best, best_gain, expected_tokens = 0, _LEAST_GAIN, 1.0
+        best, best_gain = 0, self._least_gain
         for length, cost in self._costs_by_length(streams):
-            expected_tokens += acceptance**length
+            expected_tokens = sum(acceptance**accepted for accepted in range(length + 1))
             if (gain := expected_tokens / (1 + cost)) > best_gain:
                 best, best_gain = length, gain
         return best
