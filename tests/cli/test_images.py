@@ -23,7 +23,7 @@ def test_run_puts_its_images_before_the_prompt_which_may_then_be_left_out(comman
 
 
 @pytest.mark.parametrize("name", ["run", "chat"])
-@pytest.mark.parametrize(("path", "fault"), [("half.png", "cut short"), ("absent.png", "No such file")])
+@pytest.mark.parametrize(("path", "fault"), [("half.png", "damaged"), ("absent.png", "No such file")])
 def test_a_bad_image_is_refused_by_name_before_a_model_is_loaded(command, name, path, fault):
     status, output, error = command(name, "/no/such/model.gguf", "--image", path, stdin=b"hi")
     assert (status, output, error.count("\n"), path in error, fault in error) == (1, "", 1, True, True)

@@ -277,7 +277,7 @@ class LlamaWeights:
             facts.append(sizes.cache_size)
         if not abilities.shares:  # A memory with a stream for each slot saves their number.
             facts.append(sizes.slots + sizes.idle_slots)
-        return hashlib.sha256(repr(facts).encode()).hexdigest()
+        return hashlib.sha256(repr(tuple(facts)).encode()).hexdigest()
 
 
 def _projector_for(loaded: Loaded, limits: Limits, monitor: _native.LoadMonitor) -> LazyProjector:
