@@ -128,6 +128,15 @@ async def test_a_connection_that_drops_at_every_other_commit_loses_and_doubles_n
 
 
 @on_postgres
+async def test_a_connection_that_drops_while_the_store_opens_is_made_again(postgres):
+    cuts = iter(["before", "after"])
+    with Proxy(postgres, lambda data: b"COMMIT\0" in data and next(cuts, None)) as proxy:
+        async with opening(proxy.url(postgres.new_database())) as model:
+            assert proxy.cut_count == 2
+            assert (await (await model.session("alice")).send("hi")).text == "answer"
+
+
+@on_postgres
 async def test_a_turn_outlasts_a_crash_of_the_server(postgres):
     script = Script("a" * 30)
     async with opening(postgres.new_database(), script) as model:

@@ -112,6 +112,8 @@ class Postgres(Database):
         self._idle = deque[psycopg.Connection]()
         self._spent_receipts = deque[str]()
         self._is_open = False
+        self._has_connected = False
+        """Until then nothing is tried again, so that a wrong address or password is reported at once."""
 
     def open(self) -> None:
         def prepare(transaction: Transaction) -> None:
@@ -130,8 +132,7 @@ class Postgres(Database):
             for statement in (*SCHEMA, *_OWN_TABLES):
                 transaction.run(statement)
 
-        # With no patience, so that a wrong address or password is reported at once.
-        self.transact(prepare, "lease", asked_at=time.monotonic() - RECONNECT_PATIENCE_SECONDS)
+        self.transact(prepare, "lease", asked_at=time.monotonic())
         self._is_open = True
 
     def close(self) -> None:
@@ -150,11 +151,12 @@ class Postgres(Database):
                 with suppress(IndexError):
                     connection, was_idle = self._idle.pop(), True
                 connection = connection or self._connect()
+                self._has_connected = True
                 self._try(connection, work, mode, receipt, outcomes)
                 return outcomes[-1]
             except psycopg.Error as error:
                 is_lost = connection is None or connection.closed
-                is_passing = is_lost or isinstance(error, errors.DeadlockDetected)
+                is_passing = self._has_connected and (is_lost or isinstance(error, errors.DeadlockDetected))
                 cause = " ".join(str(error).split())
             finally:
                 if connection:

@@ -155,7 +155,9 @@ async def open_fleet(server: Server, folder: Path, seed: int) -> AsyncIterator[F
     models, store, counts = write_models(folder), server.new_database(), Counter[str]()
     vectors = await undisturbed_vectors(folder / "encoder.gguf")
     limits = httpx.Limits(max_keepalive_connections=0)
-    with Proxy(server, random_cuts(seed)) as proxy:
+    cuts = random_cuts(seed)
+    # A worker whose first login fails does not start, so start-up and password messages are spared.
+    with Proxy(server, lambda data: data[:1] not in b"\0p" and cuts(data)) as proxy:
         async with httpx.AsyncClient(trust_env=False, timeout=None, limits=limits) as client:
             workers = Workers(proxy.url(store), folder, client, counts)
             try:
