@@ -6,6 +6,7 @@ import anyio
 import openai
 import pytest
 
+from llama_actors import Session, StoreError
 from llama_actors.server import open_response_store
 from llama_actors.testing import Script
 from tests.server.serving import collect, scripted
@@ -83,6 +84,20 @@ async def test_it_is_carried_on_by_the_server_that_is_asked_after_its_own_has_go
         rest = await collect(second.responses.retrieve(seen[0].response.id, stream=True, starting_after=6))
     pieces = [event.delta for event in (*seen, *rest) if event.type == "response.output_text.delta"]
     assert "".join(pieces) == rest[-1].response.output_text == TEXT * 99
+
+
+async def test_a_session_is_never_stored_without_the_response_that_leads_to_it(server, sql, monkeypatch):
+    async def fail(chat, *arguments, **options):
+        stored.extend(sql("SELECT 'responses/' || id FROM responses") + sql("SELECT name FROM sessions"))
+        raise StoreError("the disk is full")
+
+    stored = []
+    monkeypatch.setattr(Session, "start", fail)
+    async with server(TEXT) as served:
+        with pytest.raises(openai.InternalServerError):
+            await served.responses.create(input="hello", background=True)
+    assert (len(stored), len(set(stored))) == (2, 1)
+    assert sql("SELECT 1 FROM responses") == sql("SELECT 1 FROM sessions") == []
 
 
 async def test_a_response_expires_unless_its_conversation_goes_on(server, sql):

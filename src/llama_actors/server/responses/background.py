@@ -10,7 +10,7 @@ from typing import Any
 
 import anyio
 
-from llama_actors import ActorStopped, Message, Model, Overloaded, Session, StoreError, Turn
+from llama_actors import ActorStopped, Message, Model, Session, StoreError, Turn
 from llama_actors.actors.tasks import Signal
 from llama_actors.server.exchange import Exchange
 from llama_actors.server.generation import Generation, follow
@@ -70,18 +70,15 @@ class Background:
             held.enter_context(self._service.limits.places(model))
             generation = Generation(self._service, exchange, model, body)
             await generation.check(messages)
-            with anyio.CancelScope(shield=True):  # A turn with no stored response could never be found.
-                chat = await model.session(SESSION_PREFIX + response.id)
-                try:
-                    turn = await chat.start(messages, id=response.id, **generation.options)
-                except Exception:
-                    await chat.delete()
-                    raise
-                try:
+            with anyio.CancelScope(shield=True):
+                async with AsyncExitStack() as undo:
+                    # First, since only the response leads to the session if this worker is killed.
                     await self._service.responses.add(response.as_row(None))
-                except (StoreError, Overloaded):
-                    await _abandon(turn, chat)
-                    raise
+                    undo.push_async_callback(self._service.responses.delete, response.id)
+                    chat = await model.session(SESSION_PREFIX + response.id)
+                    undo.push_async_callback(chat.delete)
+                    turn = await chat.start(messages, id=response.id, **generation.options)
+                    undo.pop_all()
             return self._follow(exchange, Follower(response, turn), model, chat, held)
 
     async def find(self, exchange: Exchange, id: str) -> Follower:
