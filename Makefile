@@ -51,7 +51,7 @@ test-floors:
 
 # Both start a server of their own, from Debian's postgresql or the like.
 test-postgres: install
-	$(BIN)/pytest -n 2 -m postgres tests/fleet $(ARGS)
+	$(BIN)/pytest -n 2 -m postgres tests/fleet tests/test_soak.py $(ARGS)
 
 test-faults: install
 	$(BIN)/python -m tests.fleet.faults $(ARGS)

@@ -8,6 +8,7 @@ from tests.speculation.drafters import write_pair
 from tests.support.driving import GREEDY, fresh
 from tests.support.soak import drills
 from tests.support.soak.episode import run_episode
+from tests.support.soak.fleet.run import fleet
 from tests.support.soak.mix import check_level
 from tests.support.soak.oracle import Claim, verify
 from tests.support.soak.orders import Order
@@ -71,3 +72,9 @@ async def test_no_text_is_repeated_or_missing_when_the_worker_is_killed(tmp_path
 
 def test_no_acknowledged_turn_is_lost_when_the_application_is_killed(tmp_path):
     assert anyio.run(drills.application_kills, tmp_path, 3)["acknowledged"] >= 3
+
+
+@pytest.mark.postgres
+def test_two_workers_keep_their_promises_through_a_kill(tmp_path):
+    counts = anyio.run(fleet, tmp_path, 0, 0)
+    assert (counts["kills"], counts["turns stored"] > 0) == (1, True)

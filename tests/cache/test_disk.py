@@ -93,6 +93,14 @@ async def test_state_is_not_reused_by_a_context_that_would_compute_it_differentl
     assert reply.usage.cached_tokens == 0
 
 
+async def test_state_is_reused_only_under_the_same_scale_of_an_adapter(dense, tmp_path, files):
+    adapter, reused = tiny.write_adapter(tmp_path / "adapter.gguf"), []
+    for scale in (1, 1, 0.5):
+        reply, _ = await take_turn(open_tiny(dense, adapters={adapter: scale}, **files), words(100))
+        reused.append(reply.usage.cached_tokens > 0)
+    assert reused == [False, True, False]
+
+
 async def test_budgets_hold_and_show_while_sessions_move_through_the_tiers(kind, files):
     budgets = {"ram_cache_bytes": 1_000_000, "disk_cache_bytes": 2_000_000}
     async with kind.open(slots=1, **files, **budgets) as model:

@@ -112,9 +112,9 @@ async def test_a_device_keeps_room_for_a_drafter_and_its_cache(dense, sliding_wi
             async with open_tiny(sliding_window, rpc_servers=[small.address], **options) as model:
                 return model.info.gpu_layers
 
-    # The drafter's weights take 3 MiB, and its cache 4.
+    # The drafter's weights take 3 MiB and its cache 4, and it all fits in 18.
     assert (
-        await gpu_layers(14, Draft(dense)) < await gpu_layers(14, "off") == await gpu_layers(24, Draft(dense))
+        await gpu_layers(16, Draft(dense)) < await gpu_layers(16, "off") == await gpu_layers(20, Draft(dense))
     )
 
 

@@ -102,6 +102,15 @@ def test_requests_that_arrive_together_compute_their_common_prefix_once(rewindab
     assert bench.cache.gauges.kv_bytes <= common + 4 * 10
 
 
+def test_no_request_waits_for_one_of_another_scope_since_the_wait_would_give_its_prompt_away():
+    bench = Bench()
+    bench.submit(0, prompt(99, 2000), scope="one")
+    bench.step()
+    bench.submit(1, prompt(99, 300), scope="another")
+    bench.step()
+    assert bench.started == [0, 1]
+
+
 def test_followers_carry_on_when_their_leader_is_cancelled():
     bench = Bench(slots=3)
     for request in range(3):

@@ -136,13 +136,16 @@ async def test_no_tool_starts_once_a_cancel_has_returned_anywhere(worker, monkey
         assert ((await turn.result()).finish_reason, shop.runs) == ("cancelled", [])
 
 
-@pytest.mark.parametrize("decision", [True, False])
-async def test_a_resume_that_failed_after_its_tool_ran_uses_that_result_next_time(worker, decision):
+@pytest.mark.parametrize(("decision", "idempotent"), [(True, False), (False, False), (True, True)])
+async def test_a_resume_that_failed_after_its_tool_ran_uses_that_result_next_time(
+    worker, decision, idempotent
+):
+    tools = [Tool((shop := Shop()).refund, needs_approval=True, idempotent=idempotent)]
     async with worker(calling("refund")) as model:
-        await (chat := await model.session("alice")).send("hi", tools=(shop := Shop()).tools)
+        await (chat := await model.session("alice")).send("hi", tools=tools)
         with pytest.raises(InvalidOutput):
-            await chat.resume(approving(chat), tools=shop.tools, regex="[a-z]+", max_tokens=2)
-        reply = await chat.resume({chat.pending_calls[0].id: decision}, tools=shop.tools)
+            await chat.resume(approving(chat), tools=tools, regex="[a-z]+", max_tokens=2)
+        reply = await chat.resume({chat.pending_calls[0].id: decision}, tools=tools)
     assert (reply.text, shop.runs) == ("refunded", ["refund"])
 
 
@@ -191,6 +194,17 @@ async def test_a_worker_that_lost_its_lease_starts_no_tool(worker, sql):
         script.resume()
         assert isinstance(await outcome(turn.result()), SessionConflict)
     assert shop.runs == []
+
+
+async def test_a_worker_that_lost_its_lease_in_a_tool_stores_no_result(worker, sql):
+    async def lookup():
+        sql("DELETE FROM leases")
+        return "found"
+
+    async with worker(calling("lookup")) as model:
+        turn = await (await model.session("alice")).start("hi", tools=[lookup])
+        assert isinstance(await outcome(turn.result()), SessionConflict)
+    assert sql("SELECT result FROM tool_runs") == [(None,)]
 
 
 async def test_bad_decisions_are_refused_and_change_nothing():

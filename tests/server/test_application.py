@@ -30,8 +30,9 @@ async def test_everything_but_health_needs_the_key(model):
             with pytest.raises(openai.AuthenticationError) as caught:
                 await ask(client)
             assert caught.value.code == "invalid_api_key"
-        with pytest.raises(openai.AuthenticationError):
-            await chat(client, extra_headers={"Authorization": openai.omit})
+        for header in (openai.omit, "Basic secret", "Bearer secre", "Bearer secret2"):
+            with pytest.raises(openai.AuthenticationError):
+                await chat(client, extra_headers={"Authorization": header})
         assert json.loads(await get(client, "/health")) == {"status": "ok"}
         assert (await chat(client.with_options(api_key="secret"), max_tokens=1)).choices
 

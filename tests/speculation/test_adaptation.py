@@ -43,6 +43,13 @@ def test_drafts_grow_to_the_limit_when_they_hit_and_are_cheap(drafter):
     assert drafts_per_step(looping, memory_bound, drafter=drafter) > 7.4
 
 
+def test_nothing_is_drafted_past_the_last_token_since_the_context_may_end_there():
+    bench = Bench(script={"choose": looping}, drafter="mtp", draft_tokens=8)
+    bench.submit(0, [100], max_tokens=4)
+    bench.finish()
+    assert bench.batch_rows == [1 + 3]
+
+
 def test_drafting_stops_when_the_head_misses():
     assert drafts_per_step(looping, memory_bound, drafter="mtp", miss_rate=1) < 0.05
 
