@@ -29,7 +29,8 @@ def allocations() -> dict[str, int]:
 
 
 def descriptors() -> int:
-    return len(list(Path("/dev/fd").iterdir()))
+    """Libraries do not count, since a sanitizer opens them to find the names of functions."""
+    return sum(".so" not in Path(os.path.realpath(path)).suffixes for path in Path("/dev/fd").iterdir())
 
 
 def library_threads() -> set[threading.Thread]:
