@@ -58,7 +58,7 @@ async def llama_server(setup: Setup) -> AsyncIterator[Round]:
 def images(setup: Setup) -> Contenders:
     """Questions about a picture
 
-    SmolVLM-256M's time to the first token, for a photograph that it reads as 13 tiles. We open the model anew
+    SmolVLM-256M's time to the first token, for a photograph that it reads as 17 tiles. We open the model anew
     before each question, so both times include loading the projector, and the second comes from the disk.
     """
     setup = replace(setup, model=resolve(MODEL))
