@@ -111,3 +111,8 @@ def test_a_session_is_imported_from_a_file_or_a_pipe_and_never_over_another(comm
     assert "already a session" in command("sessions", "import", "-", stdin=exported)[2]
     assert command("sessions", "import", "-", "--name", "b", stdin=exported) == (0, "", "")
     assert command("sessions", "list")[1] == "a\t1\tÅre\nb\t1\tÅre\n"
+
+
+def test_an_export_with_a_value_of_the_wrong_type_is_refused_in_one_line(command):
+    status, _, error = command("sessions", "import", "-", stdin=b'{"version": "1", "messages": []}')
+    assert (status, error.count("\n"), "version" in error) == (1, 1, True)
