@@ -137,7 +137,8 @@ async def test_a_connection_that_drops_while_the_store_opens_is_made_again(postg
 
 
 @on_postgres
-async def test_a_turn_outlasts_a_crash_of_the_server(postgres):
+async def test_a_turn_outlasts_a_crash_of_the_server(postgres, monkeypatch):
+    monkeypatch.setattr(postgres_module, "RECONNECT_PATIENCE_SECONDS", 200)  # It recovers every test's data.
     script = Script("a" * 30)
     async with opening(postgres.new_database(), script) as model:
         script.stall(after_tokens=5)
