@@ -51,7 +51,8 @@ def test_no_extra_is_needed_to_download_convert_and_constrain(bare, tmp_path):
 
 def test_no_extra_is_needed_to_import_any_other_module(bare):
     failed = json.loads(run(bare, "-c", IMPORT_ALL, cwd=bare.parent))
-    assert failed == ["mcp", "metrics", "postgres", "pydantic_schemas", "server"]
+    # Some versions of typer bring pydantic.
+    assert set(failed) - {"pydantic_schemas"} == {"mcp", "metrics", "postgres", "server"}
 
 
 @pytest.mark.parametrize("extra", ["mcp", "metrics", "postgres", "ray", "server", "vision"])
