@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from llama_actors import Ray, ToolCall, open_model
 from llama_actors.testing import Script
 
-EXACT = {"context_size": 256, "threads": 1, "kv_type": "f32", "speculation": "off"}
+EXACT = {"context_size": 1024, "threads": 1, "kv_type": "f32", "speculation": "off"}
 
 
 async def mcp():

@@ -17,7 +17,7 @@ RELEASE = "75f2ea9"
 PROGRAMS = ["README.md", "CONTRIBUTING.md", "docs", "examples", "tests/docs", "tests/examples", "tests/cli"]
 """The manual and the examples, with the tests that ran them and the command."""
 THEIR_NEEDS = ["fastapi", "httpx", "httpx2", "markdown-it-py", "openai", "trio"]
-TEST_TOOLS = ["hypothesis", "pytest-asyncio", "pytest-timeout"]
+TEST_TOOLS = ["anthropic", "hypothesis", "pytest-asyncio", "pytest-timeout"]
 CHAT, EMBEDDER = "HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 
 
