@@ -35,6 +35,7 @@ def test_a_published_head_is_downloaded_only_on_demand_and_once(hub, monkeypatch
     for repository in ("org/whole", "org/bare"):
         hub.publish(repository, {MODEL: EMPTY_GGUF, head: EMPTY_GGUF + b"head"})
     model = resolve("org/whole")
+    assert resolve_head("org/whole", is_needed=lambda: False) is None
     assert hub.downloads == [MODEL]
     assert resolve_head("org/whole") == resolve_head("org/whole") == model.with_name(head)
     assert hub.downloads == [MODEL, head]

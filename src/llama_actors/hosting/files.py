@@ -68,10 +68,12 @@ def find_head(
     source: StrPath, quantization: str | None, parts: tuple[bytes, ...], report: Report
 ) -> Path | None:
     """The head beside a model that has none of its own. One that cannot be had is only logged."""
+
+    def is_needed() -> bool:
+        return not has_mtp_head(tensor_sizes(parts))
+
     try:
-        if has_mtp_head(tensor_sizes(parts)):
-            return None
-        if head := resolve_head(source, quantization=quantization, report=report):
+        if head := resolve_head(source, quantization=quantization, report=report, is_needed=is_needed):
             architecture = header_values(absolute(head)).get("general.architecture", "")
             if is_only_a_head(architecture, tensor_sizes(parts_of(head))):
                 return head

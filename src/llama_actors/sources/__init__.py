@@ -6,6 +6,7 @@ Nothing heavy is imported until a source needs it, so a model that is already he
 import difflib
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -69,9 +70,13 @@ def resolve_head(
     *,
     quantization: str | None = None,
     report: Report = lambda progress: None,
+    is_needed: Callable[[], bool] = lambda: True,
 ) -> Path | None:
-    """Return the drafting head beside the model that `resolve` gives, or None. It works as `resolve` does."""
-    return _run(_head, source, quantization, report)
+    """Return the drafting head beside the model that `resolve` gives, or None. It works as `resolve` does.
+
+    `is_needed` is asked only if there is one, and before it is downloaded.
+    """
+    return _run(partial(_head, is_needed=is_needed), source, quantization, report)
 
 
 def _run(
@@ -117,12 +122,16 @@ def _projector(source: str | os.PathLike[str], tag: str | None, report: Report) 
     return download.projector() if download else projector_beside(model)
 
 
-def _head(source: str | os.PathLike[str], tag: str | None, report: Report) -> Path | None:
+def _head(
+    source: str | os.PathLike[str], tag: str | None, report: Report, is_needed: Callable[[], bool]
+) -> Path | None:
     model, _, download = _find(source, tag, report, takes_projector=False)
     if isinstance(model, Checkpoint):
         return None
-    found = download.head() if download else head_beside(model)
-    return found and first_part(found)
+    name = download.head_name() if download else head_beside(model)
+    if name is None or not is_needed():
+        return None
+    return first_part(download.fetch(name) if download else model.with_name(name))
 
 
 def _find(

@@ -132,8 +132,9 @@ _PREFERRED = (
     *(rf"[IT]?Q{bits}\w*" for bits in (2, 1)),
 )
 
-_SIDECAR = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark|draft)[-_./]", re.IGNORECASE)
-_MAYBE_HEAD = re.compile(r"[-_.](mtp|eagle3|dflash|dspark|draft)[-_.]", re.IGNORECASE)
+_DRAFTER = "(mtp|eagle3|dflash|dspark|draft)"
+_SIDECAR = re.compile(rf"mmproj|(^|/){_DRAFTER}[-_./]", re.IGNORECASE)
+_MAYBE_HEAD = re.compile(rf"[-_.]{_DRAFTER}[-_.]", re.IGNORECASE)
 _QUANTIZATION = re.compile(r"(^|[-_./])(I?Q\d|B?F16|F32)", re.IGNORECASE)
 
 

@@ -13,9 +13,8 @@ _KINDS = ("mtp", "assistant", "dflash", "eagle3")
 """A model's own makers train the first two."""
 
 
-def head_beside(model: Path) -> Path | None:
-    name = choose_head(model.name, [path.name for path in model.parent.glob("*")], is_published=False)
-    return model.with_name(name) if name else None
+def head_beside(model: Path) -> str | None:
+    return choose_head(model.name, [path.name for path in model.parent.glob("*")], is_published=False)
 
 
 def choose_head(model: str, names: Collection[str], *, is_published: bool) -> str | None:
@@ -24,14 +23,15 @@ def choose_head(model: str, names: Collection[str], *, is_published: bool) -> st
     Elsewhere in a name, "MTP" may mean a whole model that has kept its head, which must not be downloaded.
     """
     own = words_of(stem_of(model))
+    others = {name: words for name in gguf_files(names) if (words := words_of(stem_of(name))) != own}
     for kind in _KINDS:
-        found = []
-        for name in gguf_files(names):
-            words = words_of(stem_of(name))
+        shared_words = {}
+        for name, words in others.items():
             rest = tuple(word for word in words if word != kind)
-            is_of_kind = words != own and kind in (words[:1] if is_published else words)
+            is_of_kind = kind in (words[:1] if is_published else words)
             if is_of_kind and (within(rest, own) or (is_published and not rest)):
-                found.append((len(rest), name))
-        if found:
-            return preferred_among([name for length, name in found if length == max(found)[0]])[0]
+                shared_words[name] = len(rest)
+        if shared_words:
+            most = max(shared_words.values())
+            return preferred_among([name for name, count in shared_words.items() if count == most])[0]
     return None

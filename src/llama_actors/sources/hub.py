@@ -112,11 +112,12 @@ class Download:
                 )
             return first_part(downloader.download(parts) / parts[0]) if parts else None
 
-    def head(self) -> Path | None:
-        """The drafting head of a GGUF model, from the same commit. Only a known one is asked of the hub."""
-        name = choose_head(self._receipt.files[0], self._receipt.listing or [], is_published=True)
-        if name is None:
-            return None
+    def head_name(self) -> str | None:
+        """That of a GGUF model's drafting head, among the files that the hub has already listed."""
+        return choose_head(self._receipt.files[0], self._receipt.listing or [], is_published=True)
+
+    def fetch(self, name: str) -> Path:
+        """Another GGUF file from the model's commit, with all its parts."""
         if not all((self._snapshot / part).exists() for part in part_names(name)):
             with closing(_Downloader(self._repository, self._snapshot.name, self._report)) as downloader:
                 downloader.list_files()
