@@ -1,7 +1,6 @@
 import asyncio
 import gc
 import random
-from dataclasses import replace
 
 import anyio
 import pytest
@@ -96,12 +95,15 @@ async def test_a_timeout_on_one_read_loses_nothing(dense):
 
 @pytest.mark.anyio
 async def test_an_abandoned_stream_is_cancelled(dense):
-    async with open_tiny(dense, context_size=8000, cache_size=8000) as model:
-        async for _ in model.stream(words(5)):
-            break
-        gc.collect()
-        await until_idle(model)
-        assert model.stats().completion_tokens < 4000
+    async with open_tiny(dense) as model:
+        with gate(after=6):
+            async for _ in model.stream(words(5), **GREEDY):
+                break
+            gc.collect()
+            await anyio.wait_all_tasks_blocked()
+        await until(lambda: model.stats().results)
+        assert model.stats().results == {"cancelled": 1}
+        assert model.stats().completion_tokens <= 7
 
 
 @pytest.mark.anyio
@@ -124,11 +126,9 @@ async def test_a_storm_of_cancels_leaves_nothing_running(dense):
             await gather(*map(impatient, range(wave, wave + 20)))
         gc.collect()
         await until_idle(model)
-        stats = model.stats()
-        await anyio.sleep(0.05)
-        later = model.stats()  # A request's task may count its result after the engine has gone idle.
-        assert replace(later, results=stats.results, latencies=stats.latencies) == stats
-        assert stats.completion_tokens > 0 == stats.restarts
+        earlier_tokens = model.stats().completion_tokens
+        await model.generate(words(5), max_tokens=20, **GREEDY)
+        assert (model.stats().completion_tokens - earlier_tokens, model.stats().restarts) == (20, 0)
 
 
 @pytest.mark.asyncio
