@@ -96,7 +96,7 @@ def test_a_trial_counts_tests_by_kind_and_leaves_the_checkout_alone(project, mon
         "API changes: 1, of which the compiler might miss 1.",
         "`llama_load_params.load_head` | field added, and we never name it |  | `bool load_head = false`",
         "| dense | 1 | 0 |\n| sliding window | 0 | 0 |\n| hybrid | 1 | 0 |\n| MTP | 0 | 1 |\n"
-        "| sidecar | 1 | 0 |\n| embedding | 1 | 0 |\n| none, or in another process | 1 | 0 |",
+        "| separate drafter | 1 | 0 |\n| embedding | 1 | 0 |\n| none, or in another process | 1 | 0 |",
         "| `test_all.py::test_dies` | MTP |",
         "| **gone** | `seen` |",
         "| Models of the kind sliding window |",
@@ -130,7 +130,7 @@ def test_when_the_build_fails_the_report_comes_from_the_headers(project, tmp_pat
     assert "````text\nCMake Error: wrong version ``` @someone\n" in report
     assert "| `bool load_head` | `csrc/load.cpp:5` |" in report
     assert "| The comparison of default values |" in report
-    assert "MTP, sidecar, embedding) | `the build failed` |" in report
+    assert "MTP, separate drafter, embedding) | `the build failed` |" in report
     assert not (project / "build/upgrade/tree/deleted.py").exists()
 
 

@@ -71,7 +71,7 @@ def _watch(note: Callable[[str], None]) -> None:
         parameters: Any,
         head: Any = None,
     ) -> None:
-        speculation = None if head is None else "MTP" if head is model else "sidecar"
+        speculation = None if head is None else "MTP" if head is model else "separate drafter"
         if speculation:
             note(speculation)  # Before the call, which is where a broken head fails.
         original(self, model, parameters, head)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-KINDS = ("dense", "sliding window", "hybrid", "MTP", "sidecar", "embedding")
+KINDS = ("dense", "sliding window", "hybrid", "MTP", "separate drafter", "embedding")
 OTHER = "none, or in another process"
 _OUTCOMES = ("not reached", "deselected", "passed", "skipped", "failed")
 """A later one overrules an earlier one, as when a test passes and its clean-up fails."""

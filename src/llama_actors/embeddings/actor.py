@@ -10,7 +10,7 @@ from typing import Unpack
 from llama_actors.actors import Child, ChildStatus
 from llama_actors.actors.tasks import in_thread, open_bare_task_group, task_block
 from llama_actors.embeddings.dispatcher import PoolDispatcher, PoolReplica
-from llama_actors.embeddings.embedder import Embedder, EmbedderInfo, log
+from llama_actors.embeddings.embedder import Embedder, EmbedderInfo
 from llama_actors.embeddings.inputs import Framer
 from llama_actors.embeddings.options import (
     EmbedderOptions,
@@ -25,6 +25,7 @@ from llama_actors.hosting.actor import HostingActor, Kind
 from llama_actors.hosting.files import ModelFiles, find_files
 from llama_actors.hosting.link import HostLost, Link, with_traceback
 from llama_actors.llama.embedder import Embedded, Event, PoolHostSpec, Ready, Shape
+from llama_actors.log import Logger
 from llama_actors.validation import StrPath
 
 
@@ -58,7 +59,7 @@ class EmbedderSpec:
 
 class PoolActor(HostingActor[Embedder, PoolReplica]):
     name = "embedder"
-    log = log
+    log = Logger("llama_actors.embedder")
 
     def __init__(self, settings: PoolSettings) -> None:
         self._settings = settings

@@ -175,7 +175,7 @@ class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
         batch, borrowed = replica.busy.pop(event.worker)
         replica.idle += [*borrowed, event.worker]
         replica.work.remove(batch)
-        self.acquit(batch)
+        self.drop_suspect(batch)
         size = self.width * _FLOAT_BYTES
         for at, (call, position, tokens) in enumerate(batch.rows):
             call.values[position * size : (position + 1) * size] = event.values[at * size : (at + 1) * size]
@@ -190,7 +190,7 @@ class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
         replica.busy.clear()
         replica.work.clear()
         if culprit := self.blame(replica, batches, crash):
-            self.acquit(culprit)
+            self.drop_suspect(culprit)
             batches = self._narrow_down(culprit)
             self.suspects[:0] = batches
         self._retries[:0] = batches
@@ -214,7 +214,7 @@ class PoolDispatcher(Dispatcher[PoolReplica, Batch]):
             batch.rows = batch.wanted()
             if not batch.rows:
                 self._retries.remove(batch)
-                self.acquit(batch)
+                self.drop_suspect(batch)
         for batch in self._retries.copy():
             if replica := self._choose(batch):
                 self._retries.remove(batch)

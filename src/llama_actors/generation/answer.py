@@ -17,10 +17,12 @@ from llama_actors.generation.journal import Decoded, Recovered, RoundEnded, Tool
 from llama_actors.generation.observing import Observer
 from llama_actors.generation.options import Options, parse_options
 from llama_actors.generation.request import Request, RequestGroup
-from llama_actors.generation.router import Router, Ticket, log
+from llama_actors.generation.router import Router, Ticket
+from llama_actors.log import Logger
 from llama_actors.messages import Message, ToolCall
 from llama_actors.replies import FinishReason, Logprob, Part, Reasoning, Reply, Text, Usage
 
+log = Logger("llama_actors.model")
 MakePrompt: TypeAlias = Callable[[list[Message], Shaping], Awaitable[Prompt]]
 """Takes the messages that earlier rounds have added."""
 

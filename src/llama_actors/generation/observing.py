@@ -8,11 +8,12 @@ from typing import Any, Literal, TypeAlias
 from llama_actors import tracing
 from llama_actors.generation.options import Options
 from llama_actors.generation.request import Request
-from llama_actors.generation.router import log
 from llama_actors.generation.timing import Tally
+from llama_actors.log import Logger
 from llama_actors.messages import Message
 from llama_actors.replies import PHASES, Reply, Timings
 
+log = Logger("llama_actors.model")
 Operation: TypeAlias = Literal["chat", "text_completion"]
 
 

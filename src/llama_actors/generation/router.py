@@ -359,7 +359,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
         if ticket in self.suspects and not replica.restarts_left:
             return  # The next crash would be the last, so it has to be proof.
         ticket.is_cleared, ticket.strikes = True, 0
-        if self.acquit(ticket):
+        if self.drop_suspect(ticket):
             self._send_held()
 
     def _spare_replica(self, running: list[Ticket], crash: Crash) -> None:
@@ -398,7 +398,7 @@ class Router(Dispatcher[ModelReplica, Ticket]):
             self._release(ticket)
             self._held.discard(ticket)
             self._moving.discard(ticket)
-            if self.acquit(ticket):
+            if self.drop_suspect(ticket):
                 self._send_held()
             self._use_room()
 

@@ -155,7 +155,7 @@ class Dispatcher(ABC, Generic[AnyReplica, AnyWork]):
         self.suspects += [work for work in new if work.strikes >= work.strikes_to_run_alone]
         return None
 
-    def acquit(self, work: AnyWork) -> bool:
+    def drop_suspect(self, work: AnyWork) -> bool:
         """Return whether it was a suspect."""
         if was_suspect := work in self.suspects:
             self.suspects.remove(work)

@@ -109,9 +109,7 @@ def probe(model: _native.Model, parameters: _native.ContextParameters) -> Findin
 def probe_drafter(
     model: _native.Model, drafter: Drafter, parameters: _native.ContextParameters, alone: Findings
 ) -> Findings:
-    """Try the pair out, after `probe` has found that the model works alone. This too changes `parameters`."""
-    if not alone.abilities.takes_drafts_back:
-        raise ValueError("llama.cpp cannot take drafts back on this architecture")
+    """Try the pair out, once `probe` has found that the model takes drafts. It too changes `parameters`."""
     if not drafter.is_head and drafter.architecture not in KNOWN - _ONE_SEQUENCE_A_BATCH - _WRONG_LOGITS:
         raise ValueError(f"a {drafter.architecture} model is not known to be safe as a drafter")
     check_pair(model, drafter)

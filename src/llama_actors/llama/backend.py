@@ -85,6 +85,7 @@ class LlamaWeights:
         self._monitor = _native.LoadMonitor()
         self._lock = threading.Lock()  # Making a context can write to the model's parameters.
         self._loaded: Loaded | None = None
+        self._has_opened = False
         self._grammars_lock = threading.Lock()
         self._grammars: GrammarCompiler | None = None
         self._projector: LazyProjector | None = None
@@ -102,6 +103,7 @@ class LlamaWeights:
 
     def unload(self) -> None:
         self._loaded = self._grammars = self._projector = None
+        self._has_opened = False
 
     def drain_log(self) -> list[Logged]:
         own, self._log = self._log, []
@@ -167,7 +169,9 @@ class LlamaWeights:
             check_files(settings)
             context = self._open_with_any_drafter(loaded, settings)
             check_files(settings)  # The adapters were read just now.
-            self._projector = self._projector or _projector_for(loaded, context.limits, self._monitor)
+            if not self._has_opened:
+                self._projector = _projector_for(loaded, context.limits, self._monitor)
+                self._has_opened = True
             return context
 
     def _open_with_any_drafter(self, loaded: Loaded, settings: ContextSettings) -> LlamaContext:
@@ -180,7 +184,7 @@ class LlamaWeights:
             reason = str(error)
         context = self._open(alone := loaded._replace(drafter=None), settings)
         self._log.append(Logged("info", "drafter not used", {"reason": reason}))
-        if not self._projector:  # This is the first context, so no other drafts with it.
+        if not self._has_opened:  # No other context drafts with it, so its weights can go.
             self._loaded = alone
         return context
 
@@ -190,7 +194,7 @@ class LlamaWeights:
         kernels = self.kernel_set()
         parameters.own_kernels = kernels is not None
         findings = probe(model, parameters)
-        if settings.draft_tokens and not findings.abilities.takes_drafts_back:
+        if (settings.draft_tokens or loaded.drafter) and not findings.abilities.takes_drafts_back:
             raise LoadError("llama.cpp cannot take drafts back on this architecture; set speculation='off'")
         drafter, findings = self._try_drafter(loaded, parameters, findings)
         abilities = findings.abilities

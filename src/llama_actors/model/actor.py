@@ -32,12 +32,13 @@ from llama_actors.generation.answer import Responder
 from llama_actors.generation.observing import Observer
 from llama_actors.generation.options import sampling_defaults
 from llama_actors.generation.request import RequestGroup
-from llama_actors.generation.router import ModelReplica, Router, log
+from llama_actors.generation.router import ModelReplica, Router
 from llama_actors.hosting.actor import SCRIPTS, HostingActor, Kind
 from llama_actors.hosting.files import ModelFiles, find_files, find_projector
 from llama_actors.hosting.link import Link, with_traceback
 from llama_actors.llama.backend import ModelHostSpec
 from llama_actors.llama.weights import pin_files, why_it_cannot_generate
+from llama_actors.log import Logger
 from llama_actors.model.model import Model, ModelInfo
 from llama_actors.model.options import ModelOptions, ModelSettings, parse_model_options
 from llama_actors.sessions.actor import Home
@@ -88,7 +89,7 @@ class ModelActor(HostingActor[Model, ModelReplica]):
     """Its lifespan holds all that outlives a crash: the store, the sessions and the requests' tasks."""
 
     name = "model"
-    log = log
+    log = Logger("llama_actors.model")
 
     def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
@@ -169,7 +170,7 @@ class ModelActor(HostingActor[Model, ModelReplica]):
             return self._settings.chat_template
         template = own_template(self.files.metadata, self.files.tokenizer)
         if template is CHATML:
-            log.info("no chat template, so ChatML is used", path=str(self.files.path))
+            self.log.info("no chat template, so ChatML is used", path=str(self.files.path))
         return template
 
     async def _find_projector(self) -> tuple[ProjectorFile, str] | None:

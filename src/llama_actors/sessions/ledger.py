@@ -35,7 +35,7 @@ class StoredLedger:
     async def run_once(self, call: ToolCall, run: Callable[[], Awaitable[str]], idempotent: bool) -> str:
         def note_start(transaction: Transaction) -> bool:
             """Another worker's cancel may have returned since the last poll."""
-            leases.fence(transaction, self.session.lease)
+            leases.fence(transaction, self.session.lease)  # Locked before the journal, as when a turn ends.
             if may_run := journals.begin(transaction, self.journal.key):
                 note(transaction, result=None)
             return may_run
