@@ -5,6 +5,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIN := $(shell cat vendor/llama.cpp/pin)
 
+# Container images often set this. With an editable install, every process would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Only these values switch them on. To make's `if`, RELEASE=OFF would be as true as any other text.
 IS_RELEASE := $(filter ON,$(RELEASE))
 SANITIZER := $(filter address thread,$(SANITIZE:ON=address))
