@@ -64,7 +64,7 @@ test-ray: install
 	unshare --map-root-user --net $(BIN)/python -m tests.support.loopback $(BIN)/pytest -m ray $(ARGS)
 
 test-models: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -m "models or not models" tests/models $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -m "models or not models" tests/models tests/speculation $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user, or the like.
 test-kernels: install

@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -13,6 +14,11 @@ settings.register_profile(
 )
 settings.register_profile("search", settings.get_profile("suite"), derandomize=False, max_examples=2000)
 settings.load_profile("suite")
+
+
+def pytest_collection_finish():
+    """Every full garbage collection would otherwise walk all the tests and all that they import."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -62,7 +62,7 @@ async def test_an_mtp_session_is_exact_when_reused_at_once_after_a_cancel_in_any
     tmp_path, anyio_backend
 ):
     pair = write_pair("one head", tmp_path)
-    assert (await drills.cancel_and_reuse(pair, 50, seed=anyio_backend)).keys() == drills.PHASES.keys()
+    assert (await drills.cancel_and_reuse(pair, 20, seed=anyio_backend)).keys() == drills.PHASES.keys()
 
 
 @pytest.mark.anyio

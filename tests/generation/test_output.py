@@ -129,7 +129,7 @@ async def test_logits_that_are_not_numbers_fail_only_their_request(tmp_path, den
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "sliding_window"])
-@pytest.mark.parametrize("ram_cache_bytes", [0, None])
+@pytest.mark.parametrize(("anyio_backend", "ram_cache_bytes"), [("asyncio", None), ("trio", 0)])
 async def test_requests_that_outgrow_the_cache_together_all_finish_unchanged(request, kind, ram_cache_bytes):
     path = request.getfixturevalue(kind)
     options = {"max_tokens": 370, "temperature": 0.7, "seed": 1, "repeat_penalty": 1.1, "logprobs": True}

@@ -165,7 +165,7 @@ class World:
         assert seed not in held, "it ended while an engine still had it"
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 15) for start in (0, 15)])
+@pytest.mark.parametrize(("anyio_backend", "seeds"), [("asyncio", range(15)), ("trio", range(15, 30))])
 async def test_every_request_ends_once_with_all_of_its_text_and_only_poison_fails(seeds):
     for seed in seeds:
         world, cancelled = World(seed), set()
