@@ -29,8 +29,9 @@ INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(llama_ROOT) $(WERROR)
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/* $(llama_ROOT)/lib*/libllama.*) \
 	$(addprefix vendor/llama.cpp/,llama.cmake bundle.py NOTICE)
 
-.PHONY: demo test test-pythons test-floors test-postgres test-faults test-ray test-models test-kernels \
-	test-gpu prepare-gpu test-installs lint install llama llama-prefix llama-server wheel bench soak upgrade clean
+.PHONY: demo test test-soak test-pythons test-floors test-postgres test-faults test-ray test-models \
+	test-kernels test-gpu prepare-gpu test-installs lint install llama llama-prefix llama-server wheel \
+	bench soak upgrade clean
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -38,6 +39,9 @@ demo: install
 # Threads that spin while they wait would starve the other worker.
 test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-soak: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -m "soak and not postgres" $(ARGS)
 
 # Each has an environment of its own, and all share the compiled llama.cpp.
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14

@@ -15,6 +15,8 @@ from tests.support.soak.orders import Order
 from tests.support.soak.setting import Setting, write_models
 from tests.support.tiny import words
 
+pytestmark = pytest.mark.soak
+
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):

@@ -102,6 +102,7 @@ async def test_a_stream_needs_its_block_and_more_than_one_string(encoder):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.soak
 async def test_memory_is_flat_from_ten_thousand_texts_to_a_hundred_thousand(encoder):
     texts = (f"{word} {index}" for index, word in zip(range(100_000), itertools.cycle(tiny.WORDS)))
     async with open_embedder(encoder, threads=1) as pool, pool.stream(texts, chunk_size=250) as stream:

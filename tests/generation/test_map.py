@@ -257,6 +257,7 @@ async def test_equal_prompts_are_sampled_afresh_unless_a_seed_is_given(dense):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.soak
 async def test_memory_is_flat_from_five_hundred_prompts_to_three_thousand(dense):
     async def prompts():
         for index in range(3001):

@@ -140,6 +140,7 @@ async def test_requests_that_outgrow_the_cache_together_all_finish_unchanged(req
         assert_same(replies[seed], await fresh(path, words(11, seed), **options))
 
 
+@pytest.mark.soak
 async def test_a_thousand_calls_wait_their_turn(model):
     replies = await gather(*(model.generate(f"call {number}", max_tokens=2) for number in range(1000)))
     assert {reply.usage.completion_tokens for reply in replies} == {2}

@@ -8,7 +8,7 @@ from tests.support.driving import gather, open_tiny
 from tests.support.levels import allocations, descriptors, library_threads
 from tests.support.tiny import words
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [pytest.mark.anyio, pytest.mark.soak, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
 
 @pytest.fixture(autouse=True)

@@ -159,6 +159,7 @@ async def test_a_pipe_gets_no_escape_codes_even_if_colour_is_forced(dense, monke
         assert await process.stderr.read() == b""
 
 
+@pytest.mark.soak
 async def test_500_clients_at_a_full_queue_get_an_answer_or_429_in_bounded_memory(dense):
     async def visit(statuses):
         body = {"messages": HELLO, "max_tokens": 2, "user": "x" * 50_000}
@@ -238,6 +239,7 @@ async def test_with_a_memory_budget_it_loads_each_model_when_it_is_asked_for(den
             assert await loaded() == [name]
 
 
+@pytest.mark.soak
 async def test_a_background_response_is_carried_on_after_its_server_is_killed(dense, tmp_path):
     flags = ["--store", tmp_path / "chats.db", "--cache-dir", tmp_path, "--isolation", "thread", "--slots", 1]
     request = {
