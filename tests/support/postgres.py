@@ -64,7 +64,10 @@ class Server:
 
     def _run(self, program, *arguments):
         command = [_programs() / program, "--pgdata=data", *arguments]
-        subprocess.run(command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL)
+        env = os.environ | {"LD_PRELOAD": ""}  # With a sanitizer's run-time, it hangs as it starts.
+        subprocess.run(
+            command, cwd=self._folder, env=env, user=self._user, check=True, stdout=subprocess.DEVNULL
+        )
 
 
 @contextmanager
