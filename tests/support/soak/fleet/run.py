@@ -31,7 +31,10 @@ from tests.support.soak.vectors import undisturbed_vectors
 
 _CLIENTS, _ACTS = 6, 6
 _HANG_SECONDS, _SETTLING_SECONDS = 600, 60
-_MOST_GROWTH = MOST_GROWTH | {"threads": 2, "descriptors, less those of connection pools": 2}
+_MOST_GROWTH = MOST_GROWTH | {
+    "threads, less anyio's pool": 4,  # A model starts one at its first image, which may come late.
+    "descriptors, less those of connection pools": 2,
+}
 _LIVE_LEASES = "SELECT session FROM leases WHERE expires > extract(epoch FROM now()) * 1000000"
 _TABLES = (
     "sessions",

@@ -12,6 +12,7 @@ import os
 import pickle
 import random
 import sys
+import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
 from functools import partial, wraps
@@ -125,7 +126,8 @@ async def _levels(models: dict[str, Any], request: Request) -> JSONResponse:
     levels = allocations()
     connections = sum(type(each) is psycopg.Connection and not each.closed for each in gc.get_objects())
     levels["descriptors, less those of connection pools"] = descriptors() - connections
-    levels["threads"] = len(os.listdir("/proc/self/task"))  # noqa: PTH208
+    pooled = sum(thread.name == "AnyIO worker thread" for thread in threading.enumerate())
+    levels["threads, less anyio's pool"] = len(os.listdir("/proc/self/task")) - pooled  # noqa: PTH208
     return JSONResponse(levels)
 
 
