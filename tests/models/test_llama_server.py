@@ -79,6 +79,7 @@ async def test_each_way_to_place_an_image(kind, tmp_path):
             assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=0.02)
 
 
+@pytest.mark.timeout(1200)  # It takes minutes on two busy cores.
 async def test_smolvlm_reads_a_photograph():
     name, file = "HuggingFaceTB/SmolVLM-256M-Instruct", io.BytesIO()
     Image.open(upstream.source() / "tools/mtmd/test-1.jpeg").save(file, "PNG")  # JPEG decoders differ.
