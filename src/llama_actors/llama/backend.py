@@ -85,11 +85,15 @@ class LlamaWeights:
         self._monitor = _native.LoadMonitor()
         self._lock = threading.Lock()  # Making a context can write to the model's parameters.
         self._loaded: Loaded | None = None
-        self._has_opened = False
         self._grammars_lock = threading.Lock()
         self._grammars: GrammarCompiler | None = None
         self._projector: LazyProjector | None = None
         self._log: list[Logged] = []
+
+    @property
+    def _has_opened(self) -> bool:
+        """The first context gives every model its `LazyProjector`, whether or not it takes images."""
+        return self._projector is not None
 
     @property
     def loaded_percent(self) -> int:
@@ -103,7 +107,6 @@ class LlamaWeights:
 
     def unload(self) -> None:
         self._loaded = self._grammars = self._projector = None
-        self._has_opened = False
 
     def drain_log(self) -> list[Logged]:
         own, self._log = self._log, []
@@ -171,7 +174,6 @@ class LlamaWeights:
             check_files(settings)  # The adapters were read just now.
             if not self._has_opened:
                 self._projector = _projector_for(loaded, context.limits, self._monitor)
-                self._has_opened = True
             return context
 
     def _open_with_any_drafter(self, loaded: Loaded, settings: ContextSettings) -> LlamaContext:
