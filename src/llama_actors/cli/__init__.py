@@ -41,7 +41,7 @@ def main() -> NoReturn:
             f"{error.format_message()} (see {context.command_path if context else 'llama-actors'} --help)"
         )
         status = 2
-    except (LlamaError, ValueError, TypeError, OSError) as error:
+    except (LlamaError, ValueError, OSError) as error:
         complain(error)
         status = 1
     sys.exit(status)

@@ -66,7 +66,10 @@ def import_(
     store: options.Store = options.DEFAULT_STORE,
 ) -> None:
     """Store a conversation from JSON, as a new session."""
-    own_name, transcript = import_json(file.read())
+    try:
+        own_name, transcript = import_json(file.read())
+    except TypeError as error:  # Here it is the file's fault, and no bug.
+        raise ValueError(error) from None
     if (given := own_name if name is None else name) is None:
         raise ValueError("the exported session has no name; give one with --name")
     chosen = checked_name(given)
