@@ -9,7 +9,7 @@ from llama_actors.llama.drafters import EXPOSING_LAYERS
 from tests.models import scenarios, written
 from tests.models.scenarios import LONG, OPTIONS, Subject
 from tests.support import tiny
-from tests.support.driving import open_tiny
+from tests.support.driving import open_tiny, sampled
 
 pytestmark = pytest.mark.anyio
 
@@ -47,12 +47,9 @@ def folder(tmp_path):
         path.unlink()
 
 
-def sampled(names):
-    return [pytest.param(name, marks=[] if name in SAMPLE else pytest.mark.models) for name in names]
-
-
 @pytest.mark.parametrize(
-    "name", sampled(name for name in written.names() if written.architecture_of(name) not in REFUSED)
+    "name",
+    sampled(SAMPLE, (name for name in written.names() if written.architecture_of(name) not in REFUSED)),
 )
 async def test_every_way_to_come_by_state_agrees_with_running_alone(name, folder):
     subject = Subject(written.write(name, folder), folder / "snapshots")
@@ -122,6 +119,7 @@ async def test_an_architecture_that_we_have_never_seen_takes_the_safe_way(folder
 @pytest.mark.parametrize(
     "name",
     sampled(
+        SAMPLE,
         [
             "qwen35moe-moe",
             "cohere2moe-moe",
@@ -130,7 +128,7 @@ async def test_an_architecture_that_we_have_never_seen_takes_the_safe_way(folder
             "glm4moe-moe",
             "glm-dsa-moe",
             "hy_v3-moe",
-        ]
+        ],
     ),
 )
 async def test_an_mtp_head_changes_no_reply(name, folder):
@@ -152,7 +150,8 @@ async def test_a_head_that_llama_cpp_cannot_use_is_passed_over_unless_it_was_ask
 
 
 @pytest.mark.parametrize(
-    "name", sampled(name for name in written.names() if written.architecture_of(name) in EXPOSING_LAYERS)
+    "name",
+    sampled(SAMPLE, (name for name in written.names() if written.architecture_of(name) in EXPOSING_LAYERS)),
 )
 async def test_a_head_can_read_the_layers_of_each_architecture_that_is_said_to_expose_them(name, folder):
     subject = Subject(written.write(name, folder), folder)

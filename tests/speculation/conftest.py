@@ -1,6 +1,7 @@
 import pytest
 
 from tests.speculation import drafters
+from tests.support.driving import sampled
 
 SAMPLE = {"small model", "one head", "several heads", "assistant", "eagle3", "dflash"}
 """One pair for each kind of drafter. `make test-models` runs them all."""
@@ -12,11 +13,6 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(name, marks=[] if name in SAMPLE else pytest.mark.models) for name in drafters.NAMES
-    ],
-)
+@pytest.fixture(scope="module", params=sampled(SAMPLE, drafters.NAMES))
 def pair(request, tmp_path_factory):
     return drafters.write_pair(request.param, tmp_path_factory.mktemp("pair"))

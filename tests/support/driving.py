@@ -13,6 +13,11 @@ from tests.support.tiny import byte_token
 GREEDY = {"temperature": 0, "logprobs": True}
 
 
+def sampled(sample, names):
+    """As parameters, of which `make test` runs those in `sample`, and `make test-models` all."""
+    return [pytest.param(name, marks=[] if name in sample else pytest.mark.models) for name in names]
+
+
 def open_tiny(path, **options):
     """With settings under which a tiny model's output is exact."""
     defaults = {
