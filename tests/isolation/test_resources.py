@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.driving import gather, open_tiny
 from tests.support.levels import allocations, descriptors, library_threads
-from tests.support.tiny import words
+from tests.support.tiny import WORDS, words
 
 pytestmark = [pytest.mark.anyio, pytest.mark.soak, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -31,6 +31,15 @@ async def test_memory_levels_off_over_distinct_requests(dense):
             await gather(*(model.generate(words(70, seed), max_tokens=2) for seed in range(wave, wave + 100)))
             sizes.append(allocations() if wave in (400, 1900) else None)
     assert_level(sizes[4], sizes[-1])
+
+
+async def test_memory_levels_off_over_distinct_grammars(dense):
+    async with open_tiny(dense, ram_cache_bytes=0) as model:
+        sizes = []
+        for wave in (WORDS[:100], WORDS[100:400]):
+            await gather(*(model.generate("hi", choices=["yes", word]) for word in wave))
+            sizes.append(allocations())
+    assert_level(*sizes)
 
 
 @pytest.mark.parametrize(("isolation", "times"), [("thread", 50), ("process", 6)])
