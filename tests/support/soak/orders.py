@@ -77,12 +77,17 @@ def _early_ending(rng: random.Random) -> dict[str, Any]:
     return rng.choice([{"stop": stops}, {"logit_bias": dict.fromkeys(favourites, 11)}])
 
 
+def choices(words: list[str]) -> dict[str, Any]:
+    """The only constraint that varies, so the only one that fills a cache of grammars."""
+    return {"choices": ["🦙 한국어", "👩‍👩‍👧", *words]}
+
+
 def _constraint(rng: random.Random) -> dict[str, Any]:
     return rng.choice(
         [
             {"type": Verdict},
             {"json_schema": {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 5}},
-            {"choices": ["🦙 한국어", "👩‍👩‍👧", *rng.sample(tiny.WORDS, rng.randrange(3))]},
+            choices(rng.sample(tiny.WORDS, rng.randrange(3))),
             {"regex": "( [a-z]{4}){2,8}, and so on( [a-z]{4}){3}"},
             {"grammar": 'root ::= word word word " = " word "."\nword ::= " " [a-z] [a-z] [a-z] [a-z]'},
         ]

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import numpy as np
 import psycopg
 
 from llama_actors import MTP, PromptLookup
+from llama_actors.engine import grammar
 from tests.embeddings.encoders import write_encoder
 from tests.images.tiny_vision import KINDS, Seeing
 from tests.speculation.drafters import write_pair
@@ -27,11 +29,16 @@ from tests.support.soak.fleet.client import Client, Notes
 from tests.support.soak.fleet.worker import CONTEXT_SIZE, Served
 from tests.support.soak.fleet.workers import Workers
 from tests.support.soak.mix import MOST_GROWTH, check_levels
+from tests.support.soak.orders import choices
 from tests.support.soak.vectors import undisturbed_vectors
+from tests.support.tiny import WORDS
 
 _CLIENTS, _ACTS = 6, 6
 _HANG_SECONDS, _SETTLING_SECONDS = 600, 60
+_FEWEST_ROUNDS = 60
+"""To look for leaks. The first quarter must outlast the rise as models and RAM caches come into use."""
 _MOST_GROWTH = MOST_GROWTH | {
+    "native heap in kB": 2000,
     "threads, less anyio's pool": 4,  # A model starts one at its first image, which may come late.
     "descriptors, less those of connection pools": 2,
 }
@@ -84,6 +91,12 @@ class Fleet:
     def sql(self, query: str) -> set[Any]:
         with psycopg.connect(self.store, options="-c search_path=llama_actors") as connection:
             return {value for (value,) in connection.execute(query)}
+
+    async def fill_grammar_caches(self) -> None:
+        """The rounds would fill the survivor's so slowly that it would look like a leak."""
+        for model, word in product(self.models, WORDS[: grammar._CACHE_SIZE]):
+            body = {"model": model, "messages": [{"role": "user", "content": "hi"}]}
+            await self.workers.post("survivor", "/v1/chat/completions", body | choices([word]))
 
     async def work(self) -> None:
         self.notes, done = Notes(), 0
@@ -178,6 +191,7 @@ async def fleet(folder: Path, seconds: int, seed: int) -> Counter[str]:
     levels = defaultdict[str, list[int]](list)
     with running_server() as server:
         async with open_fleet(server, folder, seed) as run:
+            await run.fill_grammar_caches()
             deadline = time.monotonic() + seconds
             while not levels or time.monotonic() < deadline:
                 with anyio.fail_after(_HANG_SECONDS):
@@ -190,4 +204,7 @@ async def fleet(folder: Path, seconds: int, seed: int) -> Counter[str]:
                     levels[name].append(reading)
             for name, drafted in (await run.workers.get("survivor", "/stats"))["drafted"].items():
                 run.counts[f"tokens drafted by the survivor: {name}"] = drafted
+    if run.counts["kills"] < _FEWEST_ROUNDS:
+        print(f"Leaks were not checked, since that takes {_FEWEST_ROUNDS} rounds.", file=sys.stderr)
+        return run.counts
     return run.counts + check_levels(levels, _MOST_GROWTH)

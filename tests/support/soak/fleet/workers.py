@@ -68,6 +68,9 @@ class Workers:
     async def get(self, role: str, path: str) -> Any:
         return (await self._client.get(self.urls[role] + path)).raise_for_status().json()
 
+    async def post(self, role: str, path: str, body: Json) -> None:
+        (await self._client.post(self.urls[role] + path, json=body)).raise_for_status()
+
     async def ask(
         self, rng: random.Random, method: str, path: str, body: Any = None, patience: float = math.inf
     ) -> Heard:
