@@ -39,7 +39,7 @@ _FEWEST_ROUNDS = 60
 """To look for leaks. The first quarter must outlast the rise as models and RAM caches come into use."""
 _MOST_GROWTH = MOST_GROWTH | {
     "native heap in kB": 2000,
-    "threads, less anyio's pool": 4,  # A model starts one at its first image, which may come late.
+    "threads, less those of pools": 2,  # A model starts one at its first image or snapshot.
     "descriptors, less those of connection pools": 2,
 }
 _LIVE_LEASES = "SELECT session FROM leases WHERE expires > extract(epoch FROM now()) * 1000000"

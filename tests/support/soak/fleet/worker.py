@@ -29,6 +29,7 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Mount, Route
 
 from llama_actors import Done, Message, Model, SessionConflict, open_embedder, open_model
+from llama_actors.engine import host
 from llama_actors.generation.journal import Emitted
 from llama_actors.server import create_app, open_response_store
 from llama_actors.server.standalone import Uvicorn, listen
@@ -126,9 +127,16 @@ async def _levels(models: dict[str, Any], request: Request) -> JSONResponse:
     levels = allocations()
     connections = sum(type(each) is psycopg.Connection and not each.closed for each in gc.get_objects())
     levels["descriptors, less those of connection pools"] = descriptors() - connections
-    pooled = sum(thread.name == "AnyIO worker thread" for thread in threading.enumerate())
-    levels["threads, less anyio's pool"] = len(os.listdir("/proc/self/task")) - pooled  # noqa: PTH208
+    levels["threads, less those of pools"] = len(os.listdir("/proc/self/task")) - _pooled(models)  # noqa: PTH208
     return JSONResponse(levels)
+
+
+def _pooled(models: dict[str, Any]) -> int:
+    """Pools grow when work happens to overlap. Grammar threads past the models' limit count as leaked."""
+    names = [thread.name for thread in threading.enumerate()]
+    compilers = sum(name.startswith("llama-actors-grammars") for name in names)
+    most_compilers = host._GRAMMAR_THREADS * sum(isinstance(each, Model) for each in models.values())
+    return names.count("AnyIO worker thread") + min(compilers, most_compilers)
 
 
 async def _stats(models: dict[str, Any], request: Request) -> JSONResponse:
